@@ -1,0 +1,1 @@
+"""The commands. All wiring between the other packages happens here."""

@@ -1,0 +1,59 @@
+"""Settings for reaching a model and sampling from it."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from pydantic import Field
+
+from treadle.core.config import Config
+
+
+class ClientConfig(Config):
+    misplaced: ClassVar[Mapping[str, str]] = {
+        "api_key": "keys stay out of configs; put it in an environment variable and name that in api_key_var",
+        "timeout": "is called request_timeout here",
+        "connect_timeout": "has no counterpart here; request_timeout covers connecting too",
+    }
+
+    base_url: str | None = None
+    """An OpenAI-compatible endpoint, such as http://127.0.0.1:8000/v1."""
+    api_key_var: str | None = None
+    """The environment variable that holds the endpoint's key. Without it, no key is sent."""
+    request_timeout: float = Field(600, gt=0)
+    """Seconds to wait for one reply."""
+    max_retries: int = Field(5, ge=0)
+    """How often a request is repeated after a 429, a 5xx or a lost connection."""
+
+
+class SamplingConfig(Config):
+    aliases: ClassVar[Mapping[str, str]] = {"max_tokens": "max_completion_tokens"}
+
+    temperature: float | None = Field(None, ge=0)
+    """Unset, it is left to a chat endpoint, and is 1 in the built-in engine and in training."""
+    max_completion_tokens: int | None = Field(None, ge=1)
+    """The most tokens in one reply. Also spelled max_tokens."""
+    top_p: float | None = Field(None, gt=0, le=1)
+    """Sample from the likeliest tokens that together have this probability."""
+    top_k: int | None = Field(None, ge=1)
+    """Sample from this many of the likeliest tokens."""
+    extra_body: dict[str, Any] = Field(default_factory=dict)
+    """More fields for each chat request, such as reasoning_effort."""
+
+
+class RendererConfig(Config):
+    name: str = "auto"
+    """`auto`, `template` (the tokenizer's chat template alone), or a family that the renderers package knows."""
+    template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Variables for the chat template, such as enable_thinking."""
+
+
+class Policy(Config):
+    """Whom an episode samples from, and how. It travels with each run request, so a server needs no model config."""
+
+    model: str
+    client: ClientConfig = Field(default_factory=ClientConfig)
+    sampling: SamplingConfig = Field(default_factory=SamplingConfig)
+    renderer: RendererConfig | None = None
+    """Set, the endpoint is an engine that takes token ids, and traces record them. Unset, it is a chat API."""
+    seq_len: int | None = None
+    """The most tokens in one branch."""

@@ -1,0 +1,65 @@
+"""The built-in engine's token routes. They sit at the server's root, beside /v1, and carry msgpack.
+
+A refusal is a 4xx with an OpenAI-style JSON error.
+"""
+
+from typing import Literal
+
+import msgspec
+
+from treadle.core.codec import Floats, Ints
+
+INFO_ROUTE = "/tokens/info"
+GENERATE_ROUTE = "/tokens/generate"
+SCORE_ROUTE = "/tokens/score"
+WEIGHTS_ROUTE = "/admin/weights"
+
+
+class EngineInfo(msgspec.Struct, kw_only=True):
+    model: str
+    version: int
+    max_seq_len: int
+
+
+class GenerateRequest(msgspec.Struct, kw_only=True):
+    model: str
+    prompt_ids: Ints
+    max_tokens: int | None = None
+    """None runs to an end token or to the engine's `max_seq_len`."""
+    temperature: float = 1.0
+    top_p: float | None = None
+    top_k: int | None = None
+    seed: int | None = None
+    stop_token_ids: list[int] = msgspec.field(default_factory=list)
+    """These end the reply, as do the model's own end tokens."""
+
+
+class Generation(msgspec.Struct, kw_only=True):
+    token_ids: Ints
+    """With the end token, when one was sampled."""
+    logprobs: Floats
+    """Of the distribution really sampled from: after temperature, top-k and top-p. 0 at temperature 0."""
+    finish_reason: Literal["stop", "length"]
+    versions: tuple[int, int]
+    """The oldest and newest weights that had a part in it."""
+
+
+class ScoreRequest(msgspec.Struct, kw_only=True):
+    model: str
+    token_ids: Ints
+    temperature: float = 1.0
+
+
+class Scores(msgspec.Struct, kw_only=True):
+    logprobs: Floats
+    """One for each token, given those before it. The first is 0."""
+    version: int
+    """All of it was computed with these weights."""
+
+
+class WeightsUpdate(msgspec.Struct, kw_only=True):
+    """Answered with an `EngineInfo` once the weights serve. Running generations go on."""
+
+    path: str
+    """A Hugging Face folder."""
+    version: int

@@ -1,0 +1,91 @@
+"""Encoding of records: msgpack with arrays as raw bytes for the wire, JSON with arrays as lists for files.
+
+Nothing here can run code on decoding.
+"""
+
+from functools import cache
+from typing import Any, TypeVar, get_args, get_origin
+
+import msgspec
+import numpy as np
+
+from treadle.core.task import StoredTask, Task
+
+Ints = np.ndarray[Any, np.dtype[np.int32]]
+Floats = np.ndarray[Any, np.dtype[np.float32]]
+Bools = np.ndarray[Any, np.dtype[np.bool_]]
+
+T = TypeVar("T")
+
+
+def _to_builtin(value: Any) -> Any:
+    if isinstance(value, Task):
+        return value.model_dump(mode="json")
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    raise TypeError(f"a {type(value).__name__} cannot be stored; use text, numbers, lists and dicts")
+
+
+def _to_wire(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        # The dtype travels as the extension code, so bytes are never read as another type.
+        if value.ndim == 1 and value.dtype in _WIRE_DTYPES:
+            return msgspec.msgpack.Ext(_WIRE_DTYPES.index(value.dtype), value.tobytes())
+        return value.tolist()
+    return _to_builtin(value)
+
+
+def _from_extension(code: int, data: memoryview) -> Any:
+    if not 0 <= code < len(_WIRE_DTYPES) or len(data) % _WIRE_DTYPES[code].itemsize:
+        raise msgspec.DecodeError(f"malformed array (type code {code}, {len(data)} bytes)")
+    return np.frombuffer(data, _WIRE_DTYPES[code]).copy()
+
+
+def _from_builtin(kind: Any, value: Any) -> Any:
+    if kind is Task:
+        return StoredTask.model_validate(value)
+    if get_origin(kind) is np.ndarray:
+        dtype = get_args(get_args(kind)[1])[0]
+        try:
+            array = np.asarray(value, dtype)
+        except OverflowError as error:
+            raise ValueError(str(error)) from None
+        if array.ndim != 1:
+            raise ValueError("expected a flat array")
+        return array
+    raise NotImplementedError(kind)
+
+
+_WIRE_DTYPES = [np.dtype("<i4"), np.dtype("<f4"), np.dtype("?")]
+_WIRE_ENCODER = msgspec.msgpack.Encoder(enc_hook=_to_wire)
+_JSON_ENCODER = msgspec.json.Encoder(enc_hook=_to_builtin)
+
+
+@cache
+def _wire_decoder(kind: Any) -> msgspec.msgpack.Decoder[Any]:
+    return msgspec.msgpack.Decoder(kind, dec_hook=_from_builtin, ext_hook=_from_extension)
+
+
+@cache
+def _json_decoder(kind: Any) -> msgspec.json.Decoder[Any]:
+    return msgspec.json.Decoder(kind, dec_hook=_from_builtin)
+
+
+def to_wire(record: Any) -> bytes:
+    return _WIRE_ENCODER.encode(record)
+
+
+def from_wire(data: bytes | memoryview, kind: type[T]) -> T:
+    """Raises `msgspec.DecodeError` unless `data` is a valid `kind`."""
+    record: T = _wire_decoder(kind).decode(data)
+    return record
+
+
+def to_json(record: Any) -> bytes:
+    return _JSON_ENCODER.encode(record)
+
+
+def from_json(data: bytes | str, kind: type[T]) -> T:
+    """Raises `msgspec.DecodeError` unless `data` is a valid `kind`."""
+    record: T = _json_decoder(kind).decode(data)
+    return record

@@ -1,0 +1,143 @@
+"""The base of every config class: strict keys, `None` as text, and errors that name the flag."""
+
+import difflib
+import json
+from collections.abc import Iterator, Mapping
+from types import NoneType, UnionType
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, Union, get_args, get_origin
+
+from pydantic import BaseModel, ConfigDict, ModelWrapValidatorHandler, ValidationError, model_validator
+from pydantic_core import InitErrorDetails, PydanticCustomError
+
+from treadle.core.errors import UsageError
+
+Table = dict[str, Any]
+Location = tuple[str | int, ...]
+
+
+class FlagText(str):
+    """A value from the command line. Unlike a TOML string it has no type yet: its field decides."""
+
+
+class ConfigWarning(UserWarning):
+    """A config loads, but should be changed."""
+
+
+class ConfigError(UsageError):
+    """Everything that is wrong with a config, as (location, problem) pairs."""
+
+    def __init__(self, problems: list[tuple[Location, str]]) -> None:
+        self.problems = problems
+        lines = [f"{flag_name(location)}: {problem}" if location else problem for location, problem in problems]
+        super().__init__(lines[0] if len(lines) == 1 else "\n  ".join([f"{len(lines)} errors in the config:", *lines]))
+
+
+class Config(BaseModel):
+    """A field's docstring is its `--help` text."""
+
+    model_config = ConfigDict(extra="forbid", defer_build=True, allow_inf_nan=False, protected_namespaces=())
+
+    aliases: ClassVar[Mapping[str, str]] = {}
+    """Other spellings of a key, as `{spelling: field}`."""
+    misplaced: ClassVar[Mapping[str, str]] = {}
+    """Keys that users will try here but that belong elsewhere, with the advice to give."""
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _read_table(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        if not isinstance(data, dict):
+            return validate(data)
+        table: Table = {}
+        # A key may come under two spellings, and a flag must win over a file whichever each used.
+        for key, value in sorted(data.items(), key=lambda item: isinstance(item[1], FlagText)):
+            name = cls.aliases.get(key, key)
+            if name in table and table[name] != value and not isinstance(value, FlagText):
+                raise ValueError(f"{name} is set twice, under two spellings; keep one")
+            field = cls.model_fields.get(name)
+            table[name] = _read_value(value, field.annotation) if field else value
+        try:
+            return validate(table)
+        except ValidationError as error:
+            raise ValidationError.from_exception_data(cls.__name__, list(cls._explain(error))) from None
+
+    @classmethod
+    def _explain(cls, error: ValidationError) -> Iterator[InitErrorDetails]:
+        for detail in error.errors():
+            if detail["type"] == "extra_forbidden":
+                problem = cls._unknown_key(str(detail["loc"][-1]))
+            elif detail["type"] == "missing":
+                problem = "is required"
+            elif detail["type"] in ("explained", "value_error"):
+                problem = detail["msg"].removeprefix("Value error, ")
+            else:
+                problem = f"{detail['msg'][0].lower()}{detail['msg'][1:]}, got {detail['input']!r}"
+            explained = PydanticCustomError("explained", "{problem}", {"problem": problem})
+            yield InitErrorDetails(type=explained, loc=detail["loc"], input=detail["input"])
+
+    @classmethod
+    def _unknown_key(cls, key: str) -> str:
+        if key in cls.misplaced:
+            return cls.misplaced[key]
+        return f"unknown key. {suggest(key, [*cls.model_fields, *cls.aliases])}"
+
+
+C = TypeVar("C", bound=Config)
+
+
+def validate(config_class: type[C], table: Table, at: Location = ()) -> C:
+    """Raises a `ConfigError` with every problem. `at` is where the table sits in what the user wrote."""
+    try:
+        return config_class.model_validate(table)
+    except ValidationError as error:
+        raise ConfigError(problems_of(error, at)) from None
+
+
+def problems_of(error: ValidationError, at: Location = ()) -> list[tuple[Location, str]]:
+    return [((*at, *detail["loc"]), detail["msg"].removeprefix("Value error, ")) for detail in error.errors()]
+
+
+def to_table(config: Config) -> Table:
+    """Plain data that validates to an equal config, with each plugin's own keys."""
+    return config.model_dump(mode="json", serialize_as_any=True)
+
+
+def flag_name(location: Location) -> str:
+    return "--" + ".".join(str(part).replace("_", "-") for part in location)
+
+
+def suggest(word: str, known: list[str]) -> str:
+    close = difflib.get_close_matches(word, known, n=1)
+    return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(sorted(known))}."
+
+
+def alternatives(annotation: Any) -> list[Any]:
+    """The members of a union, without their `Annotated` wrappers."""
+    if get_origin(annotation) is Annotated:
+        return alternatives(get_args(annotation)[0])
+    if get_origin(annotation) in (Union, UnionType):
+        return [member for argument in get_args(annotation) for member in alternatives(argument)]
+    return [annotation]
+
+
+def _read_value(value: Any, annotation: Any) -> Any:
+    """Gives `"None"` and flag text the meaning that they have for a field of this type."""
+    kinds = alternatives(annotation)
+    origins = [get_origin(kind) or kind for kind in kinds]
+    if isinstance(value, str) and value == "None" and (NoneType in kinds or Any in kinds):
+        return None
+    if isinstance(value, FlagText):
+        if str in kinds or any(get_origin(kind) is Literal and value in get_args(kind) for kind in kinds):
+            return str(value)
+        try:
+            value = json.loads(value)
+        except ValueError:
+            value = str(value)
+        if list in origins and not isinstance(value, list):
+            value = [value]
+    for kind, origin in zip(kinds, origins, strict=True):
+        item = (get_args(kind) or [Any])[-1]
+        if isinstance(value, dict) and origin in (dict, Any):
+            return {key: _read_value(entry, item) for key, entry in value.items()}
+        if isinstance(value, list) and origin in (list, Any):
+            return [_read_value(entry, item) for entry in value]
+    return value

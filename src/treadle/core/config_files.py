@@ -1,0 +1,53 @@
+"""Configs as TOML. TOML has no null, so a setting that is off is the string `"None"`."""
+
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from treadle.core.config import Table
+from treadle.core.errors import UsageError
+
+CONFIG_FORMAT = 1
+_HEADER = "# Treadle config, format "
+
+
+def read_toml(path: Path) -> Table:
+    try:
+        raw = path.read_bytes()
+        # Windows editors and PowerShell save with a byte-order mark.
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        table = tomllib.loads(text)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise UsageError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}") from None
+    version = text.partition("\n")[0].removeprefix(_HEADER).strip()
+    if text.startswith(_HEADER) and version.isdecimal() and int(version) > CONFIG_FORMAT:
+        raise UsageError(f"{path} has format {version}, from a newer Treadle; upgrade to read it")
+    return table
+
+
+def dump_toml(table: Table) -> str:
+    return f"{_HEADER}{CONFIG_FORMAT}\n{tomli_w.dumps(_spell_none(table))}"
+
+
+def merge(base: Table, override: Table) -> Table:
+    """Tables merge key by key; any other value, a list included, is replaced whole."""
+    merged = dict(base)
+    for key, value in override.items():
+        both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = merge(merged[key], value) if both_tables else value
+    return merged
+
+
+def _spell_none(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _spell_none(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [_spell_none(entry) for entry in value]
+    return "None" if value is None else value

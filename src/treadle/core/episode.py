@@ -1,0 +1,52 @@
+"""The episode: the traces of all agents on one task, and what its run knows about it."""
+
+from statistics import fmean
+from typing import Literal
+
+import msgspec
+
+from treadle.core.trace import Failure, Trace
+
+EPISODE_FORMAT = 1
+
+Split = Literal["train", "eval"]
+Status = Literal["trained", "filtered", "failed", "stale"]
+
+
+class Episode(msgspec.Struct, kw_only=True, eq=False):
+    """One line of `traces.jsonl`."""
+
+    format: int = EPISODE_FORMAT
+    env: str
+    task_idx: int
+    task_hash: str | None = None
+    """None when the task itself could not be built."""
+    slot: int = 0
+    """Which of its task's episodes this is."""
+    traces: list[Trace] = msgspec.field(default_factory=list)
+    error: Failure | None = None
+    """A failure outside any one agent's run, such as a crash in `Env.run` or the episode's deadline."""
+    retries: int = 0
+    policy_versions: tuple[int, int] | None = None
+    """The oldest and newest weights that sampled any of its tokens. Version N has had N training steps."""
+
+    # Set by the orchestrator, in a training run.
+    split: Split | None = None
+    step: int | None = None
+    epoch: int | None = None
+    group: int | None = None
+    status: Status | None = None
+    filters: list[str] = msgspec.field(default_factory=list)
+    """The filters that flagged it, whether they dropped it or only counted it."""
+
+    @property
+    def failure(self) -> Failure | None:
+        """Why the episode has no reward, if it has none."""
+        return self.error or next((trace.error for trace in self.traces if trace.error), None)
+
+    @property
+    def reward(self) -> float | None:
+        """The mean over the traces that were given a reward (0 if none was), or None if anything failed."""
+        if self.failure:
+            return None
+        return fmean([trace.reward for trace in self.traces if trace.rewards and trace.reward is not None] or [0.0])

@@ -1,0 +1,26 @@
+"""Exceptions whose message is written for the user. A command prints them without a traceback."""
+
+from importlib.util import find_spec
+
+
+class TreadleError(Exception):
+    exit_status = 1
+
+
+class UsageError(TreadleError):
+    """Bad usage, config or input. The message names the flag, file or line."""
+
+    exit_status = 2
+
+
+class RunError(TreadleError):
+    """The run cannot go on."""
+
+
+def require_extra(extra: str, module: str, purpose: str) -> None:
+    """Fails with the install command unless `module` is installed. Imports nothing."""
+    if find_spec(module) is None:
+        raise UsageError(
+            f"{purpose} needs {module}, which comes with Treadle's [{extra}] extra. "
+            f"In Treadle's checkout, run: pip install '.[{extra}]'"
+        )

@@ -1,0 +1,69 @@
+"""One message of a trace, with the tokens that it added."""
+
+from typing import Literal
+
+import msgspec
+
+from treadle.core.codec import Bools, Floats, Ints
+from treadle.core.messages import Message, ToolSchema
+
+FinishReason = Literal["stop", "tool_calls", "length"]
+
+STREAMS = ("advantages", "rl_weights", "ce_weights", "ref_kl_weights", "ref_logprobs")
+"""The per-token arrays that an algorithm may write on a node. An absent one counts as zeros."""
+
+
+class Usage(msgspec.Struct):
+    prompt_tokens: int
+    completion_tokens: int
+
+
+class Node(msgspec.Struct, kw_only=True, omit_defaults=True, eq=False):
+    """Every array has one entry for each of `token_ids`.
+
+    A reply's tokens are the generation prompt (mask false) and then the sampled ids, end token included.
+    What the template puts after the end token belongs to the next node, since the model only sees it then.
+    """
+
+    parent: int | None
+    message: Message
+    tools: list[ToolSchema] | None = None
+    """On a root: the tools offered in the conversation that it opens."""
+
+    finish_reason: FinishReason | None = None
+    """Set only where the model wrote the message in this very context: never on a prompt, or on a fork's copy."""
+    usage: Usage | None = None
+    temperature: float | None = None
+
+    token_ids: Ints | None = None
+    mask: Bools | None = None
+    """True for the tokens that were sampled here."""
+    logprobs: Floats | None = None
+    """Under the distribution really sampled from; 0 outside the mask."""
+
+    advantages: Floats | None = None
+    rl_weights: Floats | None = None
+    ce_weights: Floats | None = None
+    ref_kl_weights: Floats | None = None
+    ref_logprobs: Floats | None = None
+    trainer_logprobs: Floats | None = None
+    """What the trainer computed for the tokens that carried loss; 0 elsewhere."""
+
+    def __post_init__(self) -> None:
+        self.check_lengths()
+
+    @property
+    def is_reply(self) -> bool:
+        return self.finish_reason is not None
+
+    @property
+    def num_tokens(self) -> int:
+        return 0 if self.token_ids is None else len(self.token_ids)
+
+    def check_lengths(self) -> None:
+        if not (self.token_ids is None) == (self.mask is None) == (self.logprobs is None):
+            raise ValueError("a node has token_ids, mask and logprobs together or not at all")
+        for name in ("mask", "logprobs", "trainer_logprobs", *STREAMS):
+            values = getattr(self, name)
+            if values is not None and len(values) != self.num_tokens:
+                raise ValueError(f"a node of {self.num_tokens} tokens has {len(values)} {name}")

@@ -1,0 +1,120 @@
+"""What every Treadle process shares: its event loop, its log format, and a life no longer than its parent's."""
+
+import asyncio
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Coroutine, Mapping, Sequence
+from contextlib import suppress
+from typing import IO, Any, TypeVar
+
+T = TypeVar("T")
+
+_ORPHAN_GRACE_SECONDS = 2
+
+# Its own process, because a thread cannot act while a hook spins in C code that holds the interpreter's lock.
+_REAPER = f"""
+trap '' INT TERM HUP
+read _
+kill -TERM 0
+sleep {_ORPHAN_GRACE_SECONDS}
+kill -KILL 0
+"""
+
+
+class Child:
+    """A process in a group of its own. The whole group ends when this process does, even by SIGKILL."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        *,
+        output: IO[bytes] | None = None,
+        env: Mapping[str, str] | None = None,
+        pass_fds: Sequence[int] = (),
+    ) -> None:
+        # The reaper leads the group and waits on a pipe that only we hold, so the kernel tells it of our death.
+        # While it lives, the group's id cannot be given to anyone else, so signalling that id is always safe.
+        self._reaper = subprocess.Popen(
+            ["/bin/sh", "-c", _REAPER],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            process_group=0,
+        )
+        try:
+            self._process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env={**os.environ, **(env or {})},
+                pass_fds=pass_fds,
+                process_group=self._reaper.pid,
+            )
+        except BaseException:
+            self._kill_group()
+            raise
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def poll(self) -> int | None:
+        """The exit status, negative for a signal, or None while it runs."""
+        return self._process.poll()
+
+    def terminate(self) -> None:
+        """Asks the process to end, without waiting."""
+        self._process.terminate()
+
+    def stop(self, grace: float = 0) -> None:
+        """Gives the process `grace` seconds to end, then kills what is left of its group. Safe to repeat."""
+        if grace:
+            self.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(grace)
+        self._kill_group()
+        self._process.wait()
+
+    def _kill_group(self) -> None:
+        if self._reaper.returncode is None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._reaper.pid, signal.SIGKILL)
+            self._reaper.communicate()
+
+
+def treadle_command(*arguments: str) -> list[str]:
+    return [sys.executable, "-m", "treadle", *arguments]
+
+
+def run_async(main: Coroutine[Any, Any, T]) -> T:
+    """Runs `main` on uvloop where there is one. SIGTERM cancels it as Ctrl-C does, so that cleanup runs."""
+    try:
+        from uvloop import new_event_loop
+    except ImportError:
+        new_event_loop = asyncio.new_event_loop  # type: ignore[assignment]
+
+    async def cancellable() -> T:
+        task = asyncio.ensure_future(main)
+        if threading.current_thread() is threading.main_thread():
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+        try:
+            return await task
+        except asyncio.CancelledError:
+            current = asyncio.current_task()
+            if current and current.cancelling():
+                raise
+            raise SystemExit(128 + signal.SIGTERM) from None
+
+    with asyncio.Runner(loop_factory=new_event_loop) as runner:
+        return runner.run(cancellable())
+
+
+def setup_logging(verbose: bool = False) -> None:
+    """Logs go to stderr, which a launcher points at the process's log file."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("treadle").setLevel(logging.DEBUG if verbose else logging.INFO)

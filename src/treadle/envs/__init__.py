@@ -1,0 +1,1 @@
+"""What users write (tasksets, envs, tools, judges) and what runs it."""

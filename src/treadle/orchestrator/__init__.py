@@ -1,0 +1,1 @@
+"""From task indices to training batches: dispatch, ledger, algorithms, filters, packing."""

@@ -1,0 +1,1 @@
+"""An environment behind a socket: wire format, server, worker pool and client."""
