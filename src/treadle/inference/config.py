@@ -1,0 +1,34 @@
+"""The [inference] block."""
+
+from collections.abc import Mapping
+from typing import ClassVar, Literal
+
+from pydantic import Field
+
+from treadle.core.config import Config
+
+
+class InferenceConfig(Config):
+    misplaced: ClassVar[Mapping[str, str]] = {
+        "model": "the model is named once, in the top-level [model] table",
+        "server": "set host and port directly in [inference]",
+    }
+
+    backend: Literal["builtin"] = "builtin"
+    """What generates tokens."""
+    shared: bool = True
+    """In training, run the engine in the trainer's process on the same weights. Otherwise it has its own of both."""
+    host: str = "127.0.0.1"
+    """Where the engine listens. Anything but loopback needs TREADLE_TOKEN to be set."""
+    port: int | None = Field(None, ge=0, le=65535)
+    """Unset, it is a free port in a training run and 8000 for `treadle inference`."""
+    cache_tokens: int = Field(32768, ge=2)
+    """The most tokens in the KV cache, where a shared prefix counts once. Memory is taken as the cache fills."""
+    max_batch_requests: int = Field(256, ge=1)
+    """The most requests that run at once. The rest wait their turn."""
+    max_batch_tokens: int = Field(1024, ge=1)
+    """The most tokens in one forward pass. A longer prompt is read over several."""
+    batch_wait: float = Field(0.005, ge=0)
+    """An idle engine starts once no request has arrived for this many seconds, so that a burst shares one pass."""
+    pause_timeout: float = Field(600, gt=0)
+    """Seconds that a weight update or a shutdown waits for the forward pass in progress."""
