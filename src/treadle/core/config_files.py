@@ -36,6 +36,12 @@ def dump_toml(table: Table) -> str:
     return f"{_HEADER}{CONFIG_FORMAT}\n{tomli_w.dumps(_spell_none(table))}"
 
 
+def is_resolved_config(path: Path) -> bool:
+    """Whether Treadle wrote the file, and not a person."""
+    with path.open("rb") as file:
+        return file.read(len(_HEADER)) == _HEADER.encode()
+
+
 def merge(base: Table, override: Table) -> Table:
     """Tables merge key by key; any other value, a list included, is replaced whole."""
     merged = dict(base)

@@ -1,0 +1,126 @@
+"""The run directory: where each of a run's files is, and who may write there."""
+
+import fcntl
+import itertools
+import logging
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Self
+
+import msgspec
+
+from treadle.core.codec import to_json
+from treadle.core.config import Table
+from treadle.core.config_files import dump_toml, is_resolved_config
+from treadle.core.errors import UsageError
+from treadle.monitor.records import ROW_FORMAT, Row, replacing
+
+OUTPUTS = Path("outputs")
+
+log = logging.getLogger(__name__)
+
+
+class RunDirectory:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.toml"
+        self.traces = path / "traces.jsonl"
+        self.metrics = path / "metrics.jsonl"
+        self.summary = path / "summary.json"
+        self.checkpoints = path / "checkpoints"
+        self.weights = path / "weights"
+        self.logs = path / "logs"
+        self.launch = path / "launch"
+        self.set_aside = path / "set-aside"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step_{step}"
+
+    def weights_at(self, step: int) -> Path:
+        return self.weights / f"step_{step}"
+
+    @classmethod
+    def create(cls, path: Path | None, label: str) -> Self:
+        """The directory of a new run: `path`, or else a fresh one under `outputs/` with `label` in its name."""
+        try:
+            if path is None:
+                words = re.sub(r"[^A-Za-z0-9._]+", "-", label)[:80].strip("-.")
+                return cls(_fresh_folder(OUTPUTS, f"{time.strftime('%Y%m%d-%H%M%S')}-{words}"))
+            run = cls(path.expanduser())
+            run.path.mkdir(parents=True, exist_ok=True)
+            run._require_unused()
+        except FileExistsError as error:
+            raise UsageError(f"{error.filename} is a file; a run needs a directory") from None
+        except OSError as error:
+            raise UsageError(f"cannot use {path or OUTPUTS} for the run: {error.strerror}") from None
+        return run
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        """The directory of an earlier run."""
+        run = cls(path.expanduser())
+        if not run.config.is_file():
+            reason = f"it has no {run.config.name}" if run.path.is_dir() else "there is no such directory"
+            raise UsageError(f"{path} is not a run directory: {reason}")
+        return run
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """Refuses to share the directory with another live run. The system frees the lock however its holder ends."""
+        try:
+            file = (self.path / ".lock").open("ab")
+        except OSError as error:
+            raise UsageError(f"cannot write in {self.path}: {error.strerror}") from None
+        with file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UsageError(f"{self.path} is in use by a run that is still going") from None
+            except OSError as error:
+                # Some cluster file systems are mounted without locks.
+                log.warning("cannot lock %s (%s), so a second run there would go unnoticed", self.path, error.strerror)
+            yield
+
+    def write_config(self, table: Table) -> None:
+        with replacing(self.config) as file:
+            file.write(dump_toml(table).encode())
+
+    def write_summary(self, summary: Row) -> None:
+        with replacing(self.summary) as file:
+            file.write(msgspec.json.format(to_json({"format": ROW_FORMAT, **summary})) + b"\n")
+
+    def set_aside_folder(self) -> Path:
+        """A new, empty folder for what a resume takes out of the run."""
+        return _fresh_folder(self.set_aside, time.strftime("%Y%m%d-%H%M%S"))
+
+    def _require_unused(self) -> None:
+        """A dry run, or a run that never got started, leaves nothing that a new run could harm."""
+        entries = {entry for entry in self.path.iterdir() if not entry.name.startswith(".")}
+        if not entries:
+            return
+        is_ours = self.config.is_file() and is_resolved_config(self.config)
+        results = {self.traces, self.metrics, self.summary, self.checkpoints, self.weights, self.set_aside}
+        if is_ours and entries & results:
+            raise UsageError(
+                f"{self.path} already holds a run. Continue it with --resume {self.path}, or choose another directory"
+            )
+        if others := entries - {self.launch, self.logs} - ({self.config} if is_ours else set()):
+            raise UsageError(f"{self.path} holds other files, such as {min(others).name}; choose an empty directory")
+        with self.lock():
+            pass
+
+
+def _fresh_folder(parent: Path, name: str) -> Path:
+    """Making the folder is what claims its name, so two processes never get the same one."""
+    parent.mkdir(parents=True, exist_ok=True)
+    for attempt in itertools.count(1):
+        folder = parent / (name if attempt == 1 else f"{name}-{attempt}")
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            continue
+        break
+    return folder
