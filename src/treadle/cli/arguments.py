@@ -1,0 +1,168 @@
+"""From a command line to an unvalidated table: `@ file.toml` in order, then dotted flags over them.
+
+The flags cannot be listed in advance, since a plugin brings its own and its id may be any of them.
+So values stay untyped text here, and validation both types them and rejects unknown keys.
+"""
+
+import re
+import sys
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from treadle.core.config import Config, FlagText, Table, alternatives
+from treadle.core.config_files import merge, read_toml
+from treadle.core.errors import UsageError
+
+_FLAG = re.compile(r"--[a-zA-Z]|-[a-zA-Z]$")
+
+
+@dataclass
+class Invocation:
+    table: Table = field(default_factory=dict)
+    dry_run: bool = False
+    output: Path | None = None
+    resume: Path | None = None
+    resume_step: int | None = None
+
+
+def parse_command(
+    argv: list[str],
+    config_class: type[Config],
+    *,
+    prog: str,
+    about: str,
+    short: Mapping[str, str] | None = None,
+    positional: str | None = None,
+    launch_flags: bool = True,
+) -> Invocation:
+    """`short` maps a flag such as `-m` to a dotted key, and `positional` is the key of a bare argument.
+
+    `launch_flags` admits -o, --resume and --resume-step. Under --resume, the stored config comes first.
+    """
+    short = short or {}
+    invocation = Invocation()
+    files: list[Path] = []
+    settings: list[tuple[str, str]] = []
+    wants_help = False
+    words = deque(argv)
+    while words:
+        word = words.popleft()
+        flag, equals, attached = word.partition("=")
+        if not _FLAG.match(flag):
+            if word.startswith("@"):
+                files.append(Path(word[1:] or _take_value("@", words)))
+            elif positional and all(key != positional for key, _ in settings):
+                settings.append((positional, word))
+            else:
+                advice = f"put @ before a config file: @ {word}" if word.endswith(".toml") else "see --help"
+                raise UsageError(f"unexpected argument {word!r}; {advice}")
+        elif flag in ("-h", "--help"):
+            wants_help = True
+        elif word == "--dry-run":
+            invocation.dry_run = True
+        elif launch_flags and flag in ("-o", "--output-dir", "--resume", "--resume-step"):
+            _set_launch_flag(invocation, flag, attached if equals else _take_value(flag, words))
+        elif flag in short or flag.startswith("--"):
+            key = short.get(flag, flag.lstrip("-"))
+            settings.append((key, attached) if equals else _read_setting(config_class, flag, key, words))
+        else:
+            raise UsageError(f"unknown flag {flag}; see --help")
+
+    _check_launch_flags(invocation)
+    for file in [_stored_config(invocation.resume), *files] if invocation.resume else files:
+        invocation.table = merge(invocation.table, read_toml(file))
+    for key, value in settings:
+        set_key(invocation.table, key, FlagText(value))
+    if wants_help:
+        from treadle.cli.help import render_help
+
+        print(render_help(config_class, invocation.table, prog, about, short, positional, launch_flags))
+        sys.exit(0)
+    return invocation
+
+
+def set_key(table: Table, dotted: str, value: Any) -> None:
+    """Sets a key such as `orchestrator.train.source.0.name`. A number indexes a list, or appends to it."""
+    *parents, last = parts = dotted.replace("-", "_").split(".")
+    if "" in parts:
+        raise UsageError(f"--{dotted} is not a valid flag")
+    place: Any = table
+    for part, following in zip(parents, parts[1:], strict=True):
+        slot = _slot(place, part, dotted)
+        if not isinstance(place[slot], dict | list):
+            if place[slot] not in (None, "None"):
+                raise UsageError(f"--{dotted}: {part} is set to {place[slot]!r}, so it has no keys of its own")
+            place[slot] = [] if following.isdecimal() else {}
+        place = place[slot]
+    place[_slot(place, last, dotted)] = value
+
+
+def _slot(place: Table | list[Any], part: str, dotted: str) -> Any:
+    if isinstance(place, dict):
+        key = next((key for key in place if key.replace("-", "_") == part), part)
+        place.setdefault(key, None)
+        return key
+    if not part.isdecimal() or int(part) > len(place):
+        raise UsageError(f"--{dotted}: expected a list index from 0 to {len(place)} in place of {part!r}")
+    if int(part) == len(place):
+        place.append(None)
+    return int(part)
+
+
+def _read_setting(config_class: type[Config], flag: str, key: str, words: deque[str]) -> tuple[str, str]:
+    """A switch needs no value, and `--no-x` turns x off."""
+    negated = re.sub(r"(^|\.)no[-_]", r"\1", key, count=1)
+    kinds = _declared_types(config_class, key)
+    has_value = bool(words) and not _FLAG.match(words[0]) and words[0] != "@"
+    if kinds is None and negated != key and (not has_value or _declared_types(config_class, negated) == [bool]):
+        return negated, "false"
+    if kinds == [bool]:
+        return key, words.popleft() if has_value and words[0].lower() in ("true", "false") else "true"
+    if kinds is None and not has_value:
+        return key, "true"
+    return key, _take_value(flag, words)
+
+
+def _declared_types(config_class: type[Config], dotted: str) -> list[Any] | None:
+    """None for a key that is unknown or a plugin's own."""
+    kinds: list[Any] = [config_class]
+    for part in dotted.replace("-", "_").split("."):
+        owners = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Config)]
+        declared = next((owner.model_fields[part] for owner in owners if part in owner.model_fields), None)
+        if declared is None:
+            return None
+        kinds = alternatives(declared.annotation)
+    return kinds
+
+
+def _take_value(flag: str, words: deque[str]) -> str:
+    if not words or _FLAG.match(words[0]):
+        raise UsageError(f"{flag} needs a value")
+    return words.popleft()
+
+
+def _set_launch_flag(invocation: Invocation, flag: str, value: str) -> None:
+    if flag == "--resume":
+        invocation.resume = Path(value)
+    elif flag != "--resume-step":
+        invocation.output = Path(value)
+    elif value.isdecimal():
+        invocation.resume_step = int(value)
+    else:
+        raise UsageError(f"--resume-step takes a step number, got {value!r}")
+
+
+def _check_launch_flags(invocation: Invocation) -> None:
+    if invocation.resume_step is not None and not invocation.resume:
+        raise UsageError("--resume-step needs --resume DIR")
+    if invocation.resume and invocation.output and invocation.resume.resolve() != invocation.output.resolve():
+        raise UsageError("a resumed run continues in its own directory; drop -o")
+
+
+def _stored_config(folder: Path) -> Path:
+    from treadle.monitor.directory import RunDirectory
+
+    return RunDirectory.open(folder).config

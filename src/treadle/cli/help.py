@@ -1,0 +1,130 @@
+"""`--help`, from the config classes and their fields' docstrings."""
+
+import ast
+import inspect
+import json
+import shutil
+import sys
+import textwrap
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cache
+from types import NoneType
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic import BeforeValidator
+from pydantic.fields import FieldInfo
+
+from treadle.core.config import Config, Location, Table, alternatives, flag_name
+from treadle.core.errors import UsageError
+from treadle.core.plugins import PluginKind
+
+_COMMON_FLAGS = [
+    ("@ FILE", "Read settings from a TOML file. Later files win, and flags win over files."),
+    ("--dry-run", "Validate, print the resolved config, and start nothing."),
+]
+_LAUNCH_FLAGS = [
+    ("-o DIR", "The run directory. Without it, a fresh one under outputs/."),
+    ("--resume DIR", "Continue the run in DIR, with its stored config."),
+]
+_FLAG_COLUMN = 44
+
+
+def render_help(
+    config_class: type[Config],
+    table: Table,
+    prog: str,
+    about: str,
+    short: Mapping[str, str],
+    positional: str | None,
+    launch_flags: bool,
+) -> str:
+    """The keys of the plugins that `table` names are listed too."""
+    letters = {flag_name(tuple(key.split("."))): letter for letter, key in short.items()}
+    rows = _COMMON_FLAGS + (_LAUNCH_FLAGS if launch_flags else [])
+    for flag, shape, text in _describe(config_class, table, ()):
+        rows.append((f"{letters[flag]}, {flag}{shape}" if flag in letters else f"{flag}{shape}", text))
+    argument = f" {positional.removesuffix('.id').rpartition('.')[2].upper()}" if positional else ""
+    lines = [f"usage: {prog}{argument} [@ FILE ...] [--flag VALUE ...]", "", about, ""]
+    width = max(shutil.get_terminal_size().columns, _FLAG_COLUMN + 36)
+    for flag, text in rows:
+        wrapped = [" " * _FLAG_COLUMN + line for line in textwrap.wrap(text, width - _FLAG_COLUMN)]
+        if wrapped and len(flag) + 4 <= _FLAG_COLUMN:
+            lines += [f"  {flag}".ljust(_FLAG_COLUMN) + wrapped[0].lstrip(), *wrapped[1:]]
+        else:
+            lines += [f"  {flag}", *wrapped]
+    return "\n".join([*lines, "", "None turns an optional setting off. Name a plugin with --help to see its own keys."])
+
+
+def _describe(config_class: type[Config], table: Any, at: Location) -> Iterator[tuple[str, str, str]]:
+    for name, field in config_class.model_fields.items():
+        value = table.get(name) if isinstance(table, dict) else None
+        kinds = [kind for kind in alternatives(field.annotation) if kind is not NoneType]
+        location: Location = (*at, name)
+        if get_origin(kinds[0]) is list and _is_config(item := alternatives(get_args(kinds[0])[0])[0]):
+            kinds, location = [item], (*location, 0)
+            value = value[0] if isinstance(value, list) and value else None
+        if _is_config(kinds[0]):
+            yield from _describe(_typed(kinds[0], field, value), value, location)
+        else:
+            text = field.description or _docstring(config_class, name)
+            yield flag_name(location), _shape(kinds), f"{text} {_default(field)}".strip()
+
+
+def _typed(declared: type[Config], field: FieldInfo, block: Any) -> type[Config]:
+    """The `Config` of the plugin that `block` names, where the field holds a plugin."""
+    for validator in field.metadata:
+        kind = getattr(validator.func, "__self__", None) if isinstance(validator, BeforeValidator) else None
+        if isinstance(kind, PluginKind) and isinstance(block, dict) and isinstance(block.get(kind.key), str):
+            with suppress(UsageError):
+                plugin_config: type[Config] = kind.load(block[kind.key]).Config
+                return plugin_config
+    return declared
+
+
+def _is_config(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, Config)
+
+
+def _shape(kinds: list[Any]) -> str:
+    kind = kinds[0]
+    if kind is bool:
+        return ""
+    if get_origin(kind) is Literal:
+        return " " + "|".join(map(str, get_args(kind)))
+    if get_origin(kind) in (list, dict, tuple):
+        return " JSON"
+    return {int: " N", float: " X"}.get(kind, " TEXT")
+
+
+def _default(field: FieldInfo) -> str:
+    if field.is_required():
+        return "[required]"
+    if field.default_factory or field.default is None:
+        return ""
+    return f"[{field.default if isinstance(field.default, str) else json.dumps(field.default, default=str)}]"
+
+
+def _docstring(config_class: type[Config], name: str) -> str:
+    for owner in config_class.__mro__:
+        if name in getattr(owner, "__annotations__", {}):
+            return _field_docstrings(owner.__module__).get(f"{owner.__qualname__}.{name}", "")
+    return ""
+
+
+@cache
+def _field_docstrings(module: str) -> dict[str, str]:
+    """Read only for --help. Pydantic's `use_attribute_docstrings` would parse the source at every start."""
+    found = {}
+
+    def visit(body: list[ast.stmt], prefix: str) -> None:
+        for statement, following in zip(body, [*body[1:], None], strict=True):
+            match statement, following:
+                case ast.ClassDef(name=name, body=inner), _:
+                    visit(inner, f"{prefix}{name}.")
+                case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
+                    found[prefix + name] = " ".join(text.split())
+
+    with suppress(OSError, TypeError):  # A class from a notebook has no source.
+        visit(ast.parse(inspect.getsource(sys.modules[module])).body, "")
+    return found

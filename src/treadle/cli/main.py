@@ -1,0 +1,65 @@
+"""The `treadle` command."""
+
+import os
+import sys
+import warnings
+from importlib import import_module
+from typing import Any, NoReturn
+
+from treadle.core.errors import TreadleError, UsageError
+
+_COMMANDS = {
+    "rl": ("rl", "Train a model by reinforcement learning."),
+    "eval": ("evaluate", "Evaluate a model on a taskset."),
+    "serve": ("serve", "Serve an environment to evals and training runs."),
+    "inference": ("inference", "Serve a model with the built-in engine."),
+    "init": ("init", "Scaffold an installable environment."),
+}
+_ROLES = ("orchestrator", "trainer")
+"""Started by a launcher, not by users."""
+
+
+def main() -> NoReturn:
+    warnings.formatwarning = _format_warning
+    # Like `python -m treadle`, which is how the launcher's processes start: a plugin id means the same in all.
+    if "" not in sys.path and os.getcwd() not in sys.path:  # noqa: PTH109
+        sys.path.append(os.getcwd())  # noqa: PTH109
+    try:
+        _dispatch(sys.argv[1:])
+    except TreadleError as error:
+        from treadle.monitor.text import printable
+
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(error.exit_status)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    sys.exit(0)
+
+
+def _dispatch(argv: list[str]) -> None:
+    name = argv[0] if argv else None
+    if name in ("-h", "--help"):
+        print(_usage())
+    elif name == "--version":
+        from importlib.metadata import version
+
+        print(f"treadle {version('treadle')}")
+    elif name is None:
+        raise UsageError(f"name a command\n{_usage()}")
+    elif name in _COMMANDS or name in _ROLES:
+        module = _COMMANDS[name][0] if name in _COMMANDS else name
+        import_module(f"treadle.cli.{module}").main(argv[1:])
+    else:
+        from treadle.core.config import suggest
+
+        raise UsageError(f"there is no command {name!r}. {suggest(name, list(_COMMANDS))}")
+
+
+def _usage() -> str:
+    commands = "\n".join(f"  {name:<11}{about}" for name, (_, about) in _COMMANDS.items())
+    return f"usage: treadle COMMAND [@ file.toml] [--flag value ...]\n\n{commands}\n\nEach command has --help."
+
+
+def _format_warning(message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: Any) -> str:
+    ours = category.__module__.startswith("treadle.")
+    return f"warning: {message}\n" if ours else f"{filename}:{lineno}: {category.__name__}: {message}\n"
