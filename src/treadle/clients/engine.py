@@ -1,0 +1,87 @@
+"""The client of the built-in engine's token routes."""
+
+import asyncio
+import os
+from pathlib import Path
+from typing import Self, TypeVar
+
+import aiohttp
+import msgspec
+import numpy as np
+
+from treadle.clients import token_api
+from treadle.clients.config import ClientConfig
+from treadle.clients.errors import FatalModelError, ModelError
+from treadle.clients.http import Peer, base_url_of, open_session, read_key
+from treadle.clients.token_api import EngineInfo, GenerateRequest, Generation, ScoreRequest, Scores, WeightsUpdate
+from treadle.core.codec import Ints, from_wire, to_wire
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.1
+
+
+class EngineClient:
+    """Given no session it opens its own, and then it must be closed."""
+
+    def __init__(self, session: aiohttp.ClientSession | None, config: ClientConfig, model: str) -> None:
+        self.model = model
+        self.url = base_url_of(config, model).removesuffix("/v1")
+        key = read_key(config) or os.environ.get("TREADLE_TOKEN")
+        self._session = session or open_session()
+        self._owns_session = session is None
+        self._peer = Peer(self._session, self.url, config, key, "application/msgpack")
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        if self._owns_session:
+            await self._session.close()
+
+    async def info(self) -> EngineInfo:
+        return await self._call(token_api.INFO_ROUTE, None, EngineInfo)
+
+    async def generate(self, request: GenerateRequest) -> Generation:
+        generation = await self._call(token_api.GENERATE_ROUTE, request, Generation)
+        self._check_logprobs(generation.logprobs.size, generation.token_ids.size)
+        return generation
+
+    async def score(self, token_ids: Ints, temperature: float = 1.0) -> Scores:
+        request = ScoreRequest(model=self.model, token_ids=np.asarray(token_ids, np.int32), temperature=temperature)
+        scores = await self._call(token_api.SCORE_ROUTE, request, Scores)
+        self._check_logprobs(scores.logprobs.size, len(token_ids))
+        return scores
+
+    async def update_weights(self, path: str | Path, version: int) -> EngineInfo:
+        """Returns once the weights in the folder `path` serve."""
+        return await self._call(token_api.WEIGHTS_ROUTE, WeightsUpdate(path=str(path), version=version), EngineInfo)
+
+    async def wait_ready(self, timeout: float) -> EngineInfo:
+        problem = "it never answered"
+        try:
+            async with asyncio.timeout(timeout):
+                while True:
+                    try:
+                        return await self._call(token_api.INFO_ROUTE, None, EngineInfo, retry=False)
+                    except FatalModelError:
+                        raise
+                    except ModelError as error:
+                        problem = str(error)
+                    await asyncio.sleep(_POLL_SECONDS)
+        except TimeoutError:
+            raise FatalModelError(f"the engine at {self.url} was not ready in {timeout:g} s: {problem}") from None
+
+    async def _call(self, route: str, request: msgspec.Struct | None, kind: type[T], *, retry: bool = True) -> T:
+        answer = await self._peer.request(route, None if request is None else to_wire(request), retry=retry)
+        try:
+            return from_wire(answer, kind)
+        except msgspec.DecodeError as error:
+            raise FatalModelError(f"{self.url}{route} does not answer as Treadle's engine does: {error}") from None
+
+    def _check_logprobs(self, logprobs: int, tokens: int) -> None:
+        if logprobs != tokens:
+            raise ModelError(f"the engine at {self.url} sent {logprobs} logprobs for {tokens} tokens")

@@ -1,0 +1,15 @@
+"""What can go wrong between an episode and its model."""
+
+from treadle.core.errors import TreadleError
+
+
+class ModelError(TreadleError):
+    """A request got no usable reply. It fails one episode."""
+
+
+class FatalModelError(ModelError):
+    """A wrong key or model. Every later request would fail too, so it stops the run."""
+
+
+class ContextLengthError(ModelError):
+    """The conversation is too long for the model. `Client.reply` returns None for it."""

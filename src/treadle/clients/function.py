@@ -1,0 +1,50 @@
+"""Replies from a plain function of the messages."""
+
+import copy
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from treadle.clients.base import Client, Reply
+from treadle.clients.config import SamplingConfig
+from treadle.clients.errors import ModelError
+from treadle.clients.history import add_history
+from treadle.clients.replies import add_reply
+from treadle.core.messages import Message, ToolSchema
+from treadle.core.trace import Trace
+
+ModelFunction = Callable[[list[Message]], Any]
+"""Sync or async. It returns text or an assistant message."""
+
+
+class FunctionClient(Client):
+    def __init__(self, function: ModelFunction) -> None:
+        self._function = function
+
+    async def reply(
+        self,
+        trace: Trace,
+        messages: Sequence[Message],
+        *,
+        tools: list[ToolSchema] | None = None,
+        sampling: SamplingConfig,
+        seed: int | None = None,
+    ) -> Reply:
+        parent = add_history(trace, messages, tools)
+        written = self._function(copy.deepcopy(list(messages)))  # Whatever it does to them, the trace stays true.
+        if inspect.isawaitable(written):
+            written = await written
+        if isinstance(written, str):
+            written = {"content": written}
+        if not _is_assistant_message(written):
+            raise ModelError(f"a model function must return text or an assistant message, got {written!r}")
+        return Reply(add_reply(trace, parent, written))
+
+
+def _is_assistant_message(value: Any) -> bool:
+    return (
+        isinstance(value, dict)
+        and value.get("role", "assistant") == "assistant"
+        and ("content" in value or "tool_calls" in value)
+        and isinstance(value.get("content"), str | list | None)
+    )

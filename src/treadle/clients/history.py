@@ -1,0 +1,86 @@
+"""Finds a conversation in a trace's tree, so that each message is stored once."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from treadle.core.messages import Message, ToolSchema, text_of
+from treadle.core.node import Node
+from treadle.core.trace import Trace
+
+
+def add_history(trace: Trace, messages: Sequence[Message], tools: list[ToolSchema] | None) -> int | None:
+    """Adds, without tokens, the messages that the trace lacks. Returns the last message's node."""
+    path = match_history(trace, messages, tools)
+    parent = path[-1] if path else None
+    for message in messages[len(path) :]:
+        parent = trace.add_node(new_node(parent, message, tools))
+    return parent
+
+
+def new_node(parent: int | None, message: Message, tools: list[ToolSchema] | None) -> Node:
+    return Node(parent=parent, message=message, tools=tools if tools and parent is None else None)
+
+
+def match_history(trace: Trace, messages: Sequence[Message], tools: list[ToolSchema] | None) -> list[int]:
+    """The nodes of the longest start of `messages` that the trace holds.
+
+    Equal replies may have different tokens, so the very same dicts win a tie. After that the newest node does.
+    """
+    nodes = trace.nodes
+    if not nodes:
+        return []
+
+    def opens(root: int) -> bool:
+        return (nodes[root].tools or None) == (tools or None)
+
+    newest = trace.path_to(len(nodes) - 1)
+    carries_on = len(newest) <= len(messages) and all(nodes[i].message is messages[at] for at, i in enumerate(newest))
+    if carries_on and opens(newest[0]):
+        return newest
+
+    children = defaultdict(list)
+    for index, node in enumerate(nodes):
+        if node.parent is not None or opens(index):
+            children[node.parent].append(index)
+    identical: dict[int | None, int] = {None: 0}  # For each path still matching, how many of its dicts are the same.
+    for message in messages:
+        deeper: dict[int | None, int] = {
+            child: count + (nodes[child].message is message)
+            for parent, count in identical.items()
+            for child in children[parent]
+            if same_message(nodes[child].message, message)
+        }
+        if not deeper:
+            break
+        identical = deeper
+    return trace.path_to(max(identical, key=lambda index: (identical[index], index)))
+
+
+def same_message(stored: Message, given: Message) -> bool:
+    """Sees through what client libraries do to a message: added empty fields, reformatted JSON, omitted reasoning."""
+    if stored is given or stored == given:
+        return True
+    reasoning = given.get("reasoning_content")
+    return _meaning(stored) == _meaning(given) and (not reasoning or reasoning == stored.get("reasoning_content"))
+
+
+def _meaning(message: Message) -> tuple[Any, ...]:
+    content = message.get("content")
+    has_media = isinstance(content, list) and any(part.get("type") != "text" for part in content)
+    calls = [call["function"] for call in message.get("tool_calls") or []]
+    return (
+        message["role"],
+        content if has_media else text_of(message),
+        message.get("name") or None,
+        message.get("tool_call_id"),
+        [(call["name"], _canonical_json(call.get("arguments"))) for call in calls],
+    )
+
+
+def _canonical_json(arguments: Any) -> Any:
+    try:
+        return json.dumps(json.loads(arguments) if isinstance(arguments, str) else arguments, sort_keys=True)
+    except (ValueError, RecursionError):
+        return arguments

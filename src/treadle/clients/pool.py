@@ -1,0 +1,63 @@
+"""One process's clients, over one connection pool."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Self
+
+from treadle.clients.base import Client
+from treadle.clients.chat import ChatClient
+from treadle.clients.config import Policy, RendererConfig
+from treadle.clients.engine import EngineClient
+from treadle.clients.errors import FatalModelError
+from treadle.clients.function import FunctionClient, ModelFunction
+from treadle.clients.http import open_session
+from treadle.core.errors import UsageError
+
+if TYPE_CHECKING:
+    from treadle.clients.rendering.renderer import Renderer
+
+
+class ClientPool:
+    """`functions` maps model names to the plain functions that stand for them."""
+
+    def __init__(self, functions: Mapping[str, ModelFunction] | None = None) -> None:
+        self._functions = functions or {}
+        self._clients: dict[tuple[object, ...], Client] = {}
+        self._renderers: dict[tuple[str, str], Renderer] = {}
+        self._loading = asyncio.Lock()
+
+    async def __aenter__(self) -> Self:
+        self._session = open_session()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    async def client(self, policy: Policy) -> Client:
+        """Cheap after the first call for an endpoint, so it may be called for each episode."""
+        if policy.model in self._functions:
+            return FunctionClient(self._functions[policy.model])
+        renderer = policy.renderer and await self._renderer(policy.model, policy.renderer)
+        key = (policy.model, policy.seq_len, renderer, *vars(policy.client).values())
+        if key not in self._clients:
+            self._clients[key] = self._connect(policy, renderer)
+        return self._clients[key]
+
+    def _connect(self, policy: Policy, renderer: "Renderer | None") -> Client:
+        if renderer is None:
+            return ChatClient(self._session, policy)
+        from treadle.clients.tokens import TokenClient
+
+        return TokenClient(EngineClient(self._session, policy.client, policy.model), renderer, policy.seq_len)
+
+    async def _renderer(self, model: str, config: RendererConfig) -> "Renderer":
+        from treadle.clients.rendering.loading import load_renderer
+
+        key = (model, config.model_dump_json())
+        async with self._loading:
+            if key not in self._renderers:
+                try:
+                    self._renderers[key] = await asyncio.to_thread(load_renderer, model, config)
+                except UsageError as error:
+                    raise FatalModelError(str(error)) from None
+        return self._renderers[key]
