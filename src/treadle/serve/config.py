@@ -1,0 +1,96 @@
+"""Settings for hosting an environment: the `[serve]` block."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from treadle.core.config import Config
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """The host and port of `tcp://host:port`."""
+    match = re.fullmatch(r"tcp://(\*|[A-Za-z0-9][\w.-]*|\[[0-9A-Fa-f:.]+\]):(\d{1,5})", address, re.ASCII)
+    if not match or int(match[2]) > 65535:
+        raise ValueError(f"expected an address such as tcp://127.0.0.1:5000, got {address!r}")
+    return match[1].strip("[]"), int(match[2])
+
+
+def _check_address(address: str) -> str:
+    split_address(address)
+    return address
+
+
+Address = Annotated[str, AfterValidator(_check_address)]
+
+
+class ElasticPoolConfig(Config):
+    misplaced: ClassVar[Mapping[str, str]] = {
+        "num_workers": "is for a static pool; set the pool's type to static, or bound this one with max_workers",
+    }
+
+    type: Literal["elastic"] = "elastic"
+    """An elastic pool starts with one worker and grows with the load."""
+    max_workers: int | None = Field(None, ge=1)
+    """The most workers in an elastic pool. Unset, it is the server's CPU count."""
+    multiplex: int = Field(128, ge=1)
+    """An elastic pool adds a worker when episodes in flight reach 90% of its workers times this."""
+
+
+class StaticPoolConfig(Config):
+    misplaced: ClassVar[Mapping[str, str]] = {
+        "max_workers": "is for an elastic pool; a static one has num_workers",
+        "multiplex": "is for an elastic pool; to bound a worker's episodes, set max_concurrent beside the pool",
+    }
+
+    type: Literal["static"] = "static"
+    """A static pool starts all its workers at once."""
+    num_workers: int = Field(4, ge=1)
+    """The number of workers in a static pool."""
+
+
+def _type_pool(block: Any) -> Any:
+    if isinstance(block, Config):
+        return block
+    table = block if isinstance(block, dict) else {"type": block}
+    match table.get("type", "elastic"):
+        case "elastic":
+            return ElasticPoolConfig.model_validate(table)
+        case "static":
+            return StaticPoolConfig.model_validate(table)
+        case other:
+            raise ValueError(f"type must be elastic or static, got {other!r}")
+
+
+class HostingConfig(Config):
+    misplaced: ClassVar[Mapping[str, str]] = {
+        "address": "a source has no address; to use a server that runs elsewhere, "
+        "list it in orchestrator.env_server_addresses",
+        "num_workers": "belongs to the pool; set pool.type to static, and pool.num_workers",
+        "token": "secrets stay out of configs; set the environment variable TREADLE_TOKEN",
+    }
+
+    pool: Annotated[ElasticPoolConfig | StaticPoolConfig, BeforeValidator(_type_pool)] = Field(
+        default_factory=ElasticPoolConfig
+    )
+    """The worker processes that run episodes."""
+    max_concurrent: int | None = Field(None, ge=1)
+    """The most episodes that one worker runs at once. Others wait their turn."""
+    max_crashes: int = Field(3, ge=1)
+    """An episode fails once this many workers have died of it."""
+    max_result_mb: float = Field(256, gt=0, le=4000)
+    """An episode (or a group that is scored together) fails if it takes more megabytes than this to send."""
+    start_timeout: float = Field(600, gt=0)
+    """Seconds for a worker to load its environment."""
+    stall_timeout: float = Field(600, gt=0)
+    """Seconds for which a worker may be frozen outside any hook before it is replaced."""
+    stop_timeout: float = Field(5, gt=0)
+    """Seconds for a worker to clean up when the server stops."""
+    silence_timeout: float = Field(120, gt=0)
+    """Seconds of silence after which client and server give each other up. A restart must fit within it."""
+
+
+class ServeConfig(HostingConfig):
+    address: Address = "tcp://127.0.0.1:5000"
+    """Where to listen. Beyond loopback, TREADLE_TOKEN must be set."""
