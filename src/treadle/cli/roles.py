@@ -1,0 +1,35 @@
+"""The command line that a launcher gives the orchestrator and the trainer."""
+
+import argparse
+from dataclasses import dataclass
+from pathlib import Path
+
+from treadle.core.config import validate
+from treadle.core.config_files import read_toml
+from treadle.core.processes import setup_logging
+from treadle.launch.config import RunConfig
+
+
+@dataclass
+class RoleArgs:
+    """What belongs to one launch and so stays out of the config."""
+
+    run_dir: Path | None = None
+    checkpoint: Path | None = None
+    port: int | None = None
+    engine_port: int | None = None
+
+
+def load_role(argv: list[str]) -> tuple[RunConfig, RoleArgs]:
+    """Reads a resolved config. Its env blocks stay opaque tables, so no environment is imported."""
+    parser = argparse.ArgumentParser(description="One process of a training run. `treadle rl` starts it.")
+    parser.add_argument("at", choices=["@"])
+    parser.add_argument("config", type=Path)
+    parser.add_argument("--run-dir", type=Path)
+    parser.add_argument("--checkpoint", type=Path)
+    parser.add_argument("--port", type=int)
+    parser.add_argument("--engine-port", type=int)
+    given = parser.parse_args(argv)
+    config = validate(RunConfig, read_toml(given.config))
+    setup_logging(config.verbose)
+    return config, RoleArgs(given.run_dir, given.checkpoint, given.port, given.engine_port)

@@ -1,0 +1,76 @@
+"""Carries out a plan on this machine."""
+
+import signal
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from treadle.core.errors import RunError, TreadleError, UsageError
+from treadle.core.processes import Child
+from treadle.launch.plan import Plan, Process
+from treadle.monitor.directory import RunDirectory
+
+_POLL_SECONDS = 0.1
+_TAIL_LINES = 20
+
+
+@dataclass
+class _Started:
+    process: Process
+    child: Child
+    log: Path
+    log_start: int
+    """A resumed run appends to the log, and what an earlier attempt wrote says nothing about this one."""
+
+
+def run_locally(plan: Plan, run: RunDirectory, stop_timeout: float, on_poll: Callable[[], None]) -> None:
+    """Returns when the orchestrator has finished, and raises if any process fails. None is left either way."""
+    with ExitStack() as cleanup:
+        started: list[_Started] = []
+        cleanup.callback(_stop_all, started, stop_timeout)
+        for process in plan.processes:
+            started.append(_start(process, run))
+        while not (ended := [entry for entry in started if entry.child.poll() is not None]):
+            on_poll()
+            time.sleep(_POLL_SECONDS)
+        on_poll()
+        # The orchestrator comes last in a plan, so when it fails because of another process, that one is reported.
+        if ended[0].process.role != "orchestrator" or ended[0].child.poll() != 0:
+            raise _failure(ended[0])
+
+
+def _start(process: Process, run: RunDirectory) -> _Started:
+    log = run.path / process.log
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with log.open("ab") as output:
+        log_start = output.tell()
+        return _Started(process, Child(process.command, output=output, env={"PYTHONUNBUFFERED": "1"}), log, log_start)
+
+
+def _stop_all(started: list[_Started], timeout: float) -> None:
+    deadline = time.monotonic() + timeout
+    with ExitStack() as kills:
+        for entry in reversed(started):
+            kills.callback(entry.child.stop)
+            entry.child.terminate()
+        while time.monotonic() < deadline and any(entry.child.poll() is None for entry in started):
+            time.sleep(0.02)
+
+
+def _failure(entry: _Started) -> TreadleError:
+    status = entry.child.poll() or 0
+    who = f"the env server of {entry.process.name}" if entry.process.role == "env" else f"the {entry.process.name}"
+    with entry.log.open("rb") as log:
+        log.seek(max(entry.log_start, entry.log.stat().st_size - 65536))
+        output = log.read().decode(errors="replace").rstrip()
+    _, reported, message = f"\n{output}".rpartition("\nerror: ")
+    if reported and status in (UsageError.exit_status, RunError.exit_status):
+        kind = UsageError if status == UsageError.exit_status else RunError
+        return kind(f"{message}\n(reported by {who}; its log is {entry.log})")
+    how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+    if status == -signal.SIGKILL:
+        how += ", which is also how the system ends a process when memory runs out"
+    tail = "\n".join(output.splitlines()[-_TAIL_LINES:])
+    return RunError(f"{who} {how}. Its log, {entry.log}, ends:\n{tail}")
