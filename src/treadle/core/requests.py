@@ -1,0 +1,27 @@
+"""What is asked of an environment, and what it says of itself: the same in process and over the wire."""
+
+from typing import Any
+
+import msgspec
+
+
+class EnvInfo(msgspec.Struct):
+    name: str
+    num_tasks: int | None
+    """None for an endless taskset."""
+    fingerprint: str
+    """A hash of the task count and of a few tasks. Workers that load the same tasks agree on it."""
+    group_scored: bool
+    """A reward compares the episodes of a group, so they must be asked for in one request."""
+    agents: list[str]
+
+
+class RunRequest(msgspec.Struct):
+    """Asks for one episode of a task for each of `slots`."""
+
+    task_idx: int
+    slots: list[int]
+    policy: dict[str, Any]
+    """A `Policy`, as a table."""
+    seed: int | None = None
+    """Each reply's sampling seed derives from it. None leaves sampling unseeded."""

@@ -1,0 +1,93 @@
+"""The built-in envs. Each pairs with any taskset, and calls the agent that takes the task `agent`."""
+
+import asyncio
+from typing import TYPE_CHECKING
+
+from pydantic import Field
+
+from treadle.core.task import Task, opening_messages
+from treadle.envs.config import AgentConfig, EnvConfig
+from treadle.envs.env import Env
+from treadle.envs.judges import JudgeError, marking_prompt, read_mark, transcript
+
+if TYPE_CHECKING:
+    from treadle.envs.agents import Agents
+
+
+class SingleAgent(Env):
+    class Config(EnvConfig):
+        agent: AgentConfig = Field(default_factory=AgentConfig)
+        """The agent that takes the task."""
+
+    async def run(self, task: Task, agents: "Agents") -> None:
+        await agents.agent.run(task)
+
+
+class BestOfN(Env):
+    """Several attempts at the task. Each gets the metrics `best` and `pass_at_n`."""
+
+    class Config(SingleAgent.Config):
+        n: int = Field(4, ge=1)
+        """Attempts in each episode."""
+        threshold: float = 1
+        """The reward at which an attempt passes."""
+
+    async def run(self, task: Task, agents: "Agents") -> None:
+        attempts = await asyncio.gather(*(agents.agent.run(task) for _ in range(self.config.n)))
+        rewards = [attempt.reward for attempt in attempts if attempt.reward is not None]
+        if len(rewards) < len(attempts):
+            return
+        best = rewards.index(max(rewards))
+        for index, attempt in enumerate(attempts):
+            attempt.add_metric("best", index == best)
+            attempt.add_metric("pass_at_n", rewards[best] >= self.config.threshold)
+
+
+class UserSim(Env):
+    """A second model plays the user. It is given the task's prompt as its goal, which the agent never sees."""
+
+    class Config(SingleAgent.Config):
+        user: AgentConfig = Field(default_factory=lambda: AgentConfig(trainable=False, max_turns=8))
+        """The agent that plays the user."""
+        persona: str = "You are a person who is talking to an assistant. Write only your own next message."
+        """How the user behaves."""
+        end_marker: str = Field("[END]", min_length=1)
+        """What the user writes to end the conversation."""
+
+    async def run(self, task: Task, agents: "Agents") -> None:
+        goal = task.prompt if isinstance(task.prompt, str) else transcript(opening_messages(task))
+        end = self.config.end_marker
+        brief = f"{self.config.persona}\n\nWhat you want:\n{goal}\n\nOnce you have it, or give up, write only {end}"
+        async with (
+            agents.agent.interaction(task.model_copy(update={"prompt": None})) as assistant,
+            agents.user.interaction(Task(system_prompt=brief), scored=False) as user,
+        ):
+            assistant.trace.task = task
+            reply: str | None = "How can I help?"
+            while reply is not None and (request := await user.turn(reply)) is not None and end not in request:
+                reply = await assistant.turn(request)
+
+
+class AgenticJudge(Env):
+    """A second agent, which may use tools to check the work, adds the reward `grader`."""
+
+    class Config(SingleAgent.Config):
+        grader: AgentConfig = Field(default_factory=lambda: AgentConfig(trainable=False, max_turns=16))
+        """The agent that marks the work."""
+        criterion: str = "The task is solved correctly and completely."
+        """What it marks."""
+        weight: float = 1
+        """The weight of its mark, which runs from 0 to 1."""
+        share_tools: bool = True
+        """Whether it gets the taskset's tools, with a state of its own."""
+
+    async def run(self, task: Task, agents: "Agents") -> None:
+        work = await agents.agent.run(task)
+        if work.has_error:
+            return
+        prompt = marking_prompt(task, work, self.config.criterion)
+        review = task.model_copy(update={"idx": None, "system_prompt": None, "prompt": prompt})
+        verdict = await agents.grader.run(review, scored=False, tools=self.config.share_tools)
+        if verdict.stop_reason != "done":
+            raise JudgeError(f"the grader gave no verdict: it was ended by {verdict.error or verdict.stop_reason}")
+        work.add_reward("grader", read_mark(verdict.last_reply), self.config.weight)

@@ -1,0 +1,241 @@
+"""The [env] block: what runs."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, ValidationError, model_validator
+
+from treadle.clients.config import ClientConfig, SamplingConfig
+from treadle.core.config import Config, ConfigError, Location, Table, problems_of
+from treadle.core.errors import UsageError
+from treadle.core.plugins import PluginKind, id_of
+
+TASKSETS = PluginKind(
+    "taskset",
+    "treadle.envs.taskset:Taskset",
+    {
+        "reverse-words": "treadle.tasksets.reverse_words:ReverseWords",
+        "reverse-text": "treadle.tasksets.reverse_text:ReverseText",
+        "alphabet-sort": "treadle.tasksets.alphabet_sort:AlphabetSort",
+        "calculator": "treadle.tasksets.calculator:Calculator",
+        "wordle": "treadle.tasksets.wordle:Wordle",
+        "wiki-search": "treadle.tasksets.wiki_search:WikiSearch",
+        "kuhn-poker": "treadle.tasksets.kuhn_poker:KuhnPoker",
+        "proposer-solver": "treadle.tasksets.proposer_solver:ProposerSolver",
+        "math": "treadle.tasksets.math_problems:MathProblems",
+        "table": "treadle.tasksets.table:TableTaskset",
+    },
+)
+ENVS = PluginKind(
+    "env",
+    "treadle.envs.env:Env",
+    {
+        "single-agent": "treadle.envs.builtin:SingleAgent",
+        "best-of-n": "treadle.envs.builtin:BestOfN",
+        "user-sim": "treadle.envs.builtin:UserSim",
+        "agentic-judge": "treadle.envs.builtin:AgenticJudge",
+    },
+    default="single-agent",
+)
+HARNESSES = PluginKind(
+    "harness", "treadle.envs.harness:Harness", {"chat": "treadle.envs.harness:ChatHarness"}, default="chat"
+)
+JUDGES = PluginKind(
+    "judge",
+    "treadle.envs.judges:Judge",
+    {"reference": "treadle.envs.judges:ReferenceJudge", "rubric": "treadle.envs.judges:RubricJudge"},
+    default="reference",
+)
+
+
+class McpServerConfig(Config):
+    command: list[str] | None = Field(None, min_length=1)
+    """The program and arguments of a server that speaks over stdio. Each worker starts one."""
+    env_vars: list[str] = Field(default_factory=list)
+    """Environment variables to hand to that program, besides basic ones such as PATH."""
+    url: str | None = None
+    """The address of a running server that speaks streamable HTTP."""
+    api_key_var: str | None = None
+    """The environment variable that holds that server's bearer token."""
+
+    @model_validator(mode="after")
+    def _check_transport(self) -> Self:
+        if (self.command is None) == (self.url is None):
+            raise ValueError("needs either command or url")
+        if self.api_key_var if self.command else self.env_vars:
+            raise ValueError("env_vars goes with command, and api_key_var with url")
+        return self
+
+
+class TasksetConfig(Config):
+    id: str = ""
+    """A built-in or installed taskset, package.module:Name, or path/to/file.py[:Name]."""
+    mcp_servers: dict[str, McpServerConfig] = Field(default_factory=dict)
+    """MCP servers, by name, whose tools join the taskset's own."""
+
+
+class HarnessConfig(Config):
+    id: str = "chat"
+    """What drives the model through a turn. `chat` runs the tool loop in process."""
+
+
+class RuntimeConfig(Config):
+    type: Literal["in-process"] = "in-process"
+    """Where the agent's tools run. `in-process` is the worker itself, with no isolation."""
+
+
+class JudgeConfig(Config):
+    id: str = "reference"
+    """`reference`, `rubric`, or your own judge."""
+    model: str
+    """The model that judges."""
+    client: ClientConfig = Field(default_factory=ClientConfig)
+    """Its endpoint. Without a base_url, the run's own."""
+    sampling: SamplingConfig = Field(default_factory=SamplingConfig)
+    """How its verdicts are sampled."""
+
+
+class AgentConfig(Config):
+    misplaced: ClassVar[Mapping[str, str]] = {
+        "max_tokens": "is sampling.max_tokens for one reply, and max_output_tokens for a whole run"
+    }
+
+    model: str | None = None
+    """Unset, the model that is being evaluated or trained."""
+    client: ClientConfig = Field(default_factory=ClientConfig)
+    """The model's endpoint. Without a base_url, the run's own."""
+    sampling: SamplingConfig = Field(default_factory=SamplingConfig)
+    """For the run's own model, these go over the run's sampling settings."""
+    harness: Annotated[HarnessConfig, BeforeValidator(HARNESSES.configure)] = Field(default_factory=HarnessConfig)
+    """What drives the model."""
+    runtime: RuntimeConfig = Field(default_factory=RuntimeConfig)
+    """Where its tools run."""
+    max_turns: int | None = Field(None, ge=1)
+    """The most replies in one run, counting those that call tools."""
+    max_output_tokens: int | None = Field(None, ge=1)
+    """The most sampled tokens in one run, over all its replies."""
+    max_seconds: float | None = Field(None, gt=0)
+    """The most time that one run spends on replies and tools. It is then scored as truncated."""
+    trainable: bool = True
+    """Whether training learns from this agent. One that uses another model never is."""
+
+
+class TimeoutConfig(Config):
+    episode: float | None = Field(3600, gt=0)
+    """Seconds for one attempt at an episode, scoring included."""
+    hook: float = Field(120, gt=0)
+    """Seconds for one call of a reward, metric, stop, tool, respond or setup."""
+    startup: float = Field(600, gt=0)
+    """Seconds for each of loading the tasks, entering or leaving lifespan, and reaching an MCP server."""
+
+
+class RetryConfig(Config):
+    max_retries: int = Field(0, ge=0)
+    """How often a failed episode is run again from the start."""
+    include: list[str] | None = None
+    """Retry only these error types, such as ModelError or EpisodeTimeout. Unset, all."""
+    exclude: list[str] = Field(default_factory=list)
+    """Never retry these error types."""
+
+    def covers(self, error_type: str) -> bool:
+        return error_type not in self.exclude and (self.include is None or error_type in self.include)
+
+
+class EnvConfig(Config):
+    """An env's `Config` extends this with an `AgentConfig` field for each of its agents."""
+
+    misplaced: ClassVar[Mapping[str, str]] = {
+        "max_concurrent": (
+            "is two settings: -c (max_concurrent in eval, serve.max_concurrent on a server) bounds the episodes in "
+            "flight, and --env.max-concurrent-agents (env.max_concurrent_agents) the agent runs within one episode"
+        ),
+        "max_turns": "belongs to an agent, as in --env.agent.max-turns",
+    }
+
+    id: str | None = None
+    """The env that plays each task. Unset, the taskset's own, or else single-agent."""
+    taskset: Annotated[TasksetConfig, BeforeValidator(TASKSETS.configure)]
+    """The tasks, with their tools and rewards."""
+    max_concurrent_agents: int | None = Field(1, ge=1)
+    """The most agent runs that are active at once within one episode. None is no limit."""
+    max_loaded_tasks: int = Field(1_000_000, ge=1)
+    """A load() that yields more tasks than this is taken to be endless, and refused."""
+    judge: Annotated[JudgeConfig | None, BeforeValidator(JUDGES.configure)] = None
+    """The judge that hooks ask for. If none does, its score is added as the reward `judge`."""
+    timeout: TimeoutConfig = Field(default_factory=TimeoutConfig)
+    """Deadlines. Missing one fails the episode."""
+    retries: RetryConfig = Field(default_factory=RetryConfig)
+    """Whole-episode retries."""
+
+    @property
+    def agents(self) -> dict[str, AgentConfig]:
+        return {name: value for name, value in self if isinstance(value, AgentConfig)}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_agent_defaults(cls, table: Any) -> Any:
+        """Setting one key of an agent must not undo the others that its env declared, such as trainable=False."""
+        if not isinstance(table, dict):
+            return table
+        table = {**table, "judge": None} if table.get("judge") == "None" else dict(table)
+        for name, field in cls.model_fields.items():
+            default = None if field.is_required() else field.get_default(call_default_factory=True, validated_data={})
+            if isinstance(default, AgentConfig) and isinstance(table.get(name), dict):
+                table[name] = _over_defaults(default, table[name])
+            elif field.is_required() and field.annotation is AgentConfig:
+                table.setdefault(name, {})
+        return table
+
+
+def _over_defaults(defaults: Config, table: Table) -> Table:
+    if "id" in table and table["id"] != getattr(defaults, "id", None):
+        return table
+    given = {defaults.aliases.get(key, key) for key in table}
+    merged = {name: getattr(defaults, name) for name in defaults.model_fields_set - given}
+    for key, value in table.items():
+        default = getattr(defaults, key, None)
+        both_tables = isinstance(default, Config) and isinstance(value, dict)
+        merged[key] = _over_defaults(getattr(defaults, key), value) if both_tables else value
+    return merged
+
+
+def env_class(env_id: Any, taskset_id: Any) -> Any:
+    """The env that is named, else the taskset's own, else the default."""
+    return ENVS.load(id_of(env_id or TASKSETS.load(id_of(taskset_id)).env or ENVS.default))
+
+
+def configure_env(block: Any) -> Any:
+    """Types an [env] table with the `Config` of the env that will run it."""
+    if not isinstance(block, dict):
+        return block
+    env_id = None if block.get("id") == "None" else block.get("id")
+    taskset = block.get("taskset")
+    taskset_id = taskset.get("id") if isinstance(taskset, dict) else getattr(taskset, "id", taskset)
+    try:
+        env = env_class(env_id, taskset_id)
+    except UsageError as error:
+        # Which agents exist is unknown, but the common keys can be checked, and a bad taskset is one of them.
+        EnvConfig.model_validate({key: block[key] for key in EnvConfig.model_fields if key in block and key != "id"})
+        detail: Any = {"type": "value_error", "loc": ("id",), "input": env_id, "ctx": {"error": error}}
+        raise ValidationError.from_exception_data("EnvConfig", [detail]) from None
+    if not (isinstance(env.Config, type) and issubclass(env.Config, EnvConfig)):
+        raise ValueError(f"{env.__name__}.Config must be a subclass of EnvConfig")
+    return env.Config.model_validate({**block, "id": env_id and id_of(env_id)})
+
+
+EnvBlock = Annotated[EnvConfig, BeforeValidator(configure_env)]
+
+
+def type_env(table: Table, at: Location = ("env",)) -> EnvConfig:
+    """Raises a `ConfigError` whose flags start with `at`."""
+    try:
+        config: EnvConfig = configure_env(table)
+    except ValidationError as error:
+        raise ConfigError(problems_of(error, at)) from None
+    except ValueError as error:
+        raise ConfigError([(at, str(error))]) from None
+    return config
+
+
+def env_name(config: EnvConfig) -> str:
+    return f"{config.id}+{config.taskset.id}" if config.id else config.taskset.id

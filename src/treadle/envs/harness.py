@@ -1,0 +1,30 @@
+"""Harnesses: what drives a model from a user's turn to its answer."""
+
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from treadle.envs.config import HarnessConfig
+
+if TYPE_CHECKING:
+    from treadle.envs.conversation import Conversation
+
+
+class Harness:
+    """Each worker makes one instance for each agent, so what belongs to one run is kept on its conversation."""
+
+    Config: ClassVar[Any] = HarnessConfig
+
+    def __init__(self, config: HarnessConfig) -> None:
+        self.config: Any = config
+
+    async def answer(self, conversation: "Conversation") -> None:
+        """Goes on until it is the user's turn again. `conversation.sample` applies the limits and records the trace."""
+        raise NotImplementedError
+
+
+class ChatHarness(Harness):
+    """Runs the tools that the model calls, in order, until it replies without calling one."""
+
+    async def answer(self, conversation: "Conversation") -> None:
+        while (reply := await conversation.sample()) and reply.get("tool_calls"):
+            for call in reply["tool_calls"]:
+                conversation.messages.append(await conversation.call_tool(call))

@@ -1,0 +1,33 @@
+"""The taskset: tasks, with the tools and rewards that go with them."""
+
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from treadle.core.task import Task
+from treadle.envs.config import TasksetConfig
+
+
+class Taskset:
+    """Define `load`, or `task` for an endless taskset. Each worker makes one instance.
+
+    Mark methods with `@reward`, `@metric`, `@stop` and `@tool`. Three more are optional, and found by name:
+
+    - `async def lifespan(self)` yields once, around the worker's life.
+    - `async def setup(self, task, runtime)` yields the `state` of one agent run, and then cleans up.
+    - `async def respond(self, task, trace)` returns the user's next turn, as text or messages, or None to end.
+    """
+
+    Config: ClassVar[Any] = TasksetConfig
+    env: ClassVar[Any] = None
+    """The `Env` class, or its id, that plays these tasks unless the config names another."""
+
+    def __init__(self, config: TasksetConfig | None = None) -> None:
+        self.config: Any = self.Config() if config is None else config
+
+    def load(self) -> Iterable[Task]:
+        """Every task, in the same order in every process. A sequence is indexed lazily."""
+        raise NotImplementedError
+
+    def task(self, idx: int) -> Task:
+        """Task number `idx` of an endless taskset, the same in every process."""
+        raise NotImplementedError
