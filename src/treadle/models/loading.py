@@ -1,0 +1,135 @@
+"""An unmodified Hugging Face model, split into the two halves that the engine and the trainer call."""
+
+import logging
+import shutil
+import tempfile
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils.logging import disable_progress_bar
+
+from treadle.core.errors import UsageError
+from treadle.models.attention import Attend
+from treadle.models.config import ModelConfig
+from treadle.models.startup_check import choose_attention
+
+logger = logging.getLogger(__name__)
+
+_UNSTATED_MAX_SEQ_LEN = 1 << 20
+
+
+@dataclass(eq=False)
+class LoadedModel:
+    """Threads share it, so nothing may keep per-call state on `module` or change its mode."""
+
+    name: str
+    module: Any
+    """In fp32, and always in eval mode, so dropout is off."""
+    tokenizer: Any
+    device: torch.device
+    shares_prefixes: bool = False
+    """Whether `attend` alone decides what a token sees. If not, each pass must be one whole sequence."""
+
+    @cached_property
+    def text_config(self) -> Any:
+        return self.module.config.get_text_config()
+
+    @cached_property
+    def end_token_ids(self) -> frozenset[int]:
+        sources = (self.module.generation_config, self.text_config, self.tokenizer)
+        stated = [getattr(source, "eos_token_id", None) for source in sources]
+        return frozenset(i for ids in stated for i in (ids if isinstance(ids, list) else [ids]) if i is not None)
+
+    @property
+    def max_seq_len(self) -> int:
+        return getattr(self.text_config, "max_position_embeddings", None) or _UNSTATED_MAX_SEQ_LEN
+
+    @property
+    def vocab_size(self) -> int:
+        return int(self.text_config.vocab_size)
+
+    def hidden_states(self, input_ids: Tensor, position_ids: Tensor, attend: Attend | None) -> Tensor:
+        """From [N] ids and positions to [N, hidden]. With no `attend` the tokens are one plain sequence."""
+        if attend is not None and not self.shares_prefixes:
+            raise ValueError(f"{self.name} cannot be given an attention function; run one sequence at a time")
+        inputs = {"position_ids": position_ids[None], "attend": attend} if attend is not None else {}
+        hidden: Tensor = self.module.base_model(input_ids=input_ids[None], use_cache=False, **inputs)[0]
+        return hidden.squeeze(0)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """The output head, with the scale or soft cap that the model's own forward pass applies."""
+        logits: Tensor = self.module.get_output_embeddings()(hidden)
+        scale, cap = self._logit_scale_and_cap
+        if scale != 1:
+            logits = logits * scale
+        return torch.tanh(logits / cap) * cap if cap else logits
+
+    @cached_property
+    def _logit_scale_and_cap(self) -> tuple[float, float | None]:
+        config = self.text_config
+        scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        return scale, getattr(config, "final_logit_softcapping", None)
+
+    def load_weights(self, path: str | Path) -> None:
+        """Copies in a Hugging Face folder's weights. If they do not fit, nothing is changed."""
+        if not Path(path).is_dir():
+            raise UsageError(f"cannot load weights from {path}: there is no such folder")
+        weights = _read_module(str(path)).state_dict()
+        ours, theirs = ({name: w.shape for name, w in state.items()} for state in (self.module.state_dict(), weights))
+        if differing := ours.items() ^ theirs.items():
+            raise UsageError(f"the weights in {path} are not those of {self.name}: {min(differing)[0]} differs")
+        self.module.load_state_dict(weights)
+
+    def save(self, folder: Path, *, with_tokenizer: bool) -> None:
+        """Writes a Hugging Face folder, which appears whole or not at all."""
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        staging = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
+        try:
+            self.module.save_pretrained(staging / "new")
+            if with_tokenizer:
+                self.tokenizer.save_pretrained(staging / "new")
+            (staging / "new").rename(folder)
+        finally:
+            shutil.rmtree(staging)
+
+
+def load_model(config: ModelConfig) -> LoadedModel:
+    disable_progress_bar()
+    device = _pick_device(config.device)
+    module = _read_module(config.name).to(device).eval()
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(config.name, trust_remote_code=False)
+    except Exception as error:
+        raise UsageError(f"cannot load the tokenizer of {config.name}: {error}") from error
+    model = LoadedModel(config.name, module, tokenizer, device)
+    if obstacle := choose_attention(model):
+        logger.warning("%s runs one branch per row, which is slower than sharing prefixes: %s", model.name, obstacle)
+    else:
+        logger.info("%s shares prefixes: a probe tree matches its plain forward pass", model.name)
+    return model
+
+
+def _read_module(name: str) -> Any:
+    try:
+        module, report = AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float32, attn_implementation="eager", output_loading_info=True, trust_remote_code=False
+        )
+    except Exception as error:  # The hub, the config and the weights' reader each have exceptions of their own.
+        raise UsageError(f"cannot load the model {name}: {error}") from error
+    if missing := report["missing_keys"]:
+        raise UsageError(f"{name} lacks {len(missing)} of its weights, such as {min(missing)}; they would be random")
+    return module
+
+
+def _pick_device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = torch.device(name)
+    if (device.index or 0) >= torch.get_device_module(device).device_count():
+        raise UsageError(f"--model.device: this machine has no {name} device that torch can use")
+    return device

@@ -1,0 +1,129 @@
+"""Merges samples into prefix trees, so that the trainer computes each distinct token once.
+
+Sorting branches puts them in depth-first order. After that, all that a branch shares with any earlier one it shares
+with the one just before it, so one pass over the tokens builds the trees.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from treadle.core.codec import Floats, Ints
+from treadle.core.errors import RunError
+from treadle.core.samples import Sample
+from treadle.orchestrator.trainer_api import MicroBatch, Targets
+
+_PASS_COST_TOKENS = 64
+"""What one more pass costs by itself, as tokens that could be computed in that time."""
+_COPIED_TO_TARGETS = [name for name in Targets.__struct_fields__ if name != "positions"]
+
+
+@dataclass(frozen=True)
+class PackedBatch:
+    micro_batches: list[MicroBatch]
+    origins: np.ndarray
+    """For each target of each micro-batch in turn, its index among the tokens of all samples laid end to end."""
+    sample_starts: list[int]
+    """Where each sample starts among those tokens, and then where the last one ends."""
+
+    @property
+    def total_tokens(self) -> int:
+        return self.sample_starts[-1]
+
+    @property
+    def computed_tokens(self) -> int:
+        return sum(len(batch.token_ids) for batch in self.micro_batches)
+
+    def unpack(self, values: Floats) -> list[Floats]:
+        """From one value for each target to one array for each sample, with 0 where a token carries no loss."""
+        flat = np.zeros(self.total_tokens, np.float32)
+        flat[self.origins] = values
+        return [flat[start:end] for start, end in pairwise(self.sample_starts)]
+
+
+@dataclass(frozen=True)
+class _Branch:
+    sample: Sample
+    start: int
+    targets: np.ndarray
+    """The indices of the sample's tokens that carry loss."""
+
+    @property
+    def inputs(self) -> Ints:
+        """No loss depends on the last target itself as an input, nor on anything after it."""
+        return self.sample.token_ids[: self.targets[-1]]
+
+
+def pack(samples: Sequence[Sample], max_tokens: int, *, shares_prefixes: bool = True) -> PackedBatch:
+    """A micro-batch has at most `max_tokens`, unless it is a single longer branch: a branch is never cut."""
+    starts = [0, *accumulate(len(sample.token_ids) for sample in samples)]
+    branches = [_Branch(s, start, np.flatnonzero(s.carries_loss)) for s, start in zip(samples, starts, strict=False)]
+    branches = [branch for branch in branches if len(branch.targets)]
+    if not branches:
+        return PackedBatch([], np.zeros(0, np.int64), starts)
+    if any(branch.targets[0] == 0 for branch in branches):
+        raise RunError("the first token of a branch has a loss weight, but nothing comes before it to predict it from")
+
+    branches.sort(key=lambda branch: branch.inputs.tobytes())
+    shared = [0, *(_common_length(a.inputs, b.inputs) for a, b in pairwise(branches))]
+    lengths = [len(branch.inputs) for branch in branches]
+    cuts = _cheapest_cuts(lengths, shared, max_tokens) if shares_prefixes else range(len(branches) + 1)
+    merged = [_merge(branches[start:end], [0, *shared[start + 1 : end]]) for start, end in pairwise(cuts)]
+    return PackedBatch([batch for batch, _ in merged], np.concatenate([origins for _, origins in merged]), starts)
+
+
+def _common_length(a: Ints, b: Ints) -> int:
+    length = min(len(a), len(b))
+    differs = a[:length] != b[:length]
+    return int(differs.argmax()) if differs.any() else length
+
+
+def _cheapest_cuts(lengths: list[int], shared: list[int], max_tokens: int) -> list[int]:
+    """Where micro-batches start and end. A cut before branch i computes its `shared[i]` tokens once more.
+
+    This is a shortest path through the branches. `starts` holds the branches at which the current micro-batch could
+    have begun, cheapest first, each with the cost of all cuts up to and including that one.
+    """
+    distinct = list(accumulate(length - common for length, common in zip(lengths, shared, strict=True)))
+    starts: deque[tuple[int, int]] = deque()
+    best_start = []
+    cost = 0
+    for index, length in enumerate(lengths):
+        cost += shared[index] + _PASS_COST_TOKENS
+        while starts and starts[-1][1] >= cost:
+            starts.pop()
+        starts.append((index, cost))
+        while lengths[starts[0][0]] + distinct[index] - distinct[starts[0][0]] > max(max_tokens, length):
+            starts.popleft()
+        start, cost = starts[0]
+        best_start.append(start)
+    cuts = [len(lengths)]
+    while cuts[-1]:
+        cuts.append(best_start[cuts[-1] - 1])
+    return cuts[::-1]
+
+
+def _merge(branches: list[_Branch], shared: list[int]) -> tuple[MicroBatch, np.ndarray]:
+    """One micro-batch of sorted branches, and its targets' origins."""
+    size = sum(len(branch.inputs) for branch in branches) - sum(shared)
+    token_ids, depths, subtree_end = np.empty(size, np.int32), np.empty(size, np.int32), np.full(size, size, np.int32)
+    path = np.zeros(0, np.int32)  # Where the tokens of the latest branch lie in the micro-batch.
+    end = 0
+    positions = []
+    for branch, common in zip(branches, shared, strict=True):
+        start, end = end, end + len(branch.inputs) - common
+        subtree_end[path[common:]] = start
+        token_ids[start:end] = branch.inputs[common:]
+        depths[start:end] = np.arange(common, len(branch.inputs))
+        path = np.concatenate([path[:common], np.arange(start, end, dtype=np.int32)])
+        positions.append(path[branch.targets - 1])
+
+    columns = {name: [getattr(b.sample, name)[b.targets] for b in branches] for name in _COPIED_TO_TARGETS}
+    columns["positions"] = positions
+    order = np.concatenate(positions).argsort(kind="stable")
+    targets = Targets(**{name: np.concatenate(parts)[order] for name, parts in columns.items()})
+    origins = np.concatenate([branch.start + branch.targets for branch in branches])[order]
+    return MicroBatch(token_ids=token_ids, depths=depths, subtree_end=subtree_end, targets=targets), origins

@@ -1,0 +1,74 @@
+"""The trainer's routes and the records that they carry, as msgpack. A failure is a status of 400 or more and text."""
+
+import msgspec
+
+from treadle.core.codec import Floats, Ints
+from treadle.core.samples import TokenCounts
+
+CONTENT_TYPE = "application/msgpack"
+
+INFO_ROUTE = "/info"
+STEP_ROUTE = "/step"
+SCORE_ROUTE = "/score"
+CHECKPOINT_ROUTE = "/checkpoint"
+EXPORT_ROUTE = "/export"
+PUBLISH_ROUTE = "/publish"
+
+
+class TrainerInfo(msgspec.Struct, kw_only=True):
+    step: int
+    """The last step taken, which is also the version of the weights."""
+    world_size: int
+    micro_batch_tokens: int
+    shares_prefixes: bool
+
+
+class Targets(msgspec.Struct, kw_only=True, eq=False):
+    """The tokens that carry loss, ordered by `positions`. The other arrays are those of a `Sample`."""
+
+    positions: Ints
+    """The index in the micro-batch of the token that each is predicted from. Several targets may share one."""
+    token_ids: Ints
+    logprobs: Floats
+    temperatures: Floats
+    advantages: Floats
+    rl_weights: Floats
+    ce_weights: Floats
+    ref_kl_weights: Floats
+    ref_logprobs: Floats
+
+
+class MicroBatch(msgspec.Struct, kw_only=True, eq=False):
+    """Prefix trees in depth-first order, for one forward and backward pass."""
+
+    token_ids: Ints
+    depths: Ints
+    """Each token's position in its own branches."""
+    subtree_end: Ints
+    """Token `q` sees token `k` when `k <= q < subtree_end[k]`."""
+    targets: Targets
+
+
+class StepRequest(msgspec.Struct, kw_only=True):
+    step: int
+    micro_batches: list[MicroBatch]
+    counts: TokenCounts
+
+
+class StepReply(msgspec.Struct, kw_only=True):
+    updated: bool
+    metrics: dict[str, float]
+    logprobs: Floats
+    """From before the update, for the targets of each micro-batch in turn."""
+    entropy: Floats
+
+
+class ProbeRequest(msgspec.Struct, kw_only=True):
+    """Answered with `Scores`, as the engine's scoring route is."""
+
+    token_ids: Ints
+    temperature: float
+
+
+class SaveRequest(msgspec.Struct):
+    folder: str

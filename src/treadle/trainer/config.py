@@ -1,0 +1,111 @@
+"""The [trainer] block."""
+
+from collections.abc import Mapping
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from treadle.core.config import Config
+from treadle.core.plugins import PluginKind
+
+LOSSES = PluginKind(
+    "loss",
+    "treadle.trainer.rl_losses:RLLoss",
+    {"dppo": "treadle.trainer.rl_losses:DPPO", "ppo": "treadle.trainer.rl_losses:PPO"},
+    key="type",
+    default="dppo",
+    wrap_function="treadle.trainer.rl_losses:from_function",
+)
+_LEAST_DEFAULT_MICRO_BATCH = 2048
+
+
+class LossConfig(Config):
+    type: str = "dppo"
+    """The rl loss: dppo, ppo, or your own function as path/to/file.py:name."""
+
+
+class DPPOConfig(LossConfig):
+    kl_tau: float = Field(1e-3, ge=0)
+    """The weight of the squared log of the importance ratio."""
+    max_rise: float = Field(0.2, ge=0)
+    """A token with positive advantage is left alone once its probability is this far above the sampler's."""
+    max_fall: float = Field(0.2, ge=0)
+    """A token with negative advantage is left alone once its probability is this far below the sampler's."""
+
+
+class PPOConfig(LossConfig):
+    type: str = "ppo"
+    """The rl loss: dppo, ppo, or your own function as path/to/file.py:name."""
+    clip_low: float = Field(0.2, ge=0, le=1)
+    """The importance ratio is clipped at 1 minus this."""
+    clip_high: float = Field(0.2, ge=0)
+    """The importance ratio is clipped at 1 plus this."""
+
+
+class RefKLConfig(Config):
+    kl_tau: float = Field(1e-3, ge=0)
+    """The weight of the squared log of the importance ratio."""
+    max_fall: float = Field(0.2, ge=0)
+    """A token is left alone once its probability is this far below the sampler's."""
+
+
+class OptimizerConfig(Config):
+    lr: float = Field(1e-6, ge=0)
+    """AdamW's learning rate, after warm-up and before decay."""
+    beta1: float = Field(0.9, ge=0, lt=1)
+    """The decay of the gradient's moving average."""
+    beta2: float = Field(0.999, ge=0, lt=1)
+    """The decay of the squared gradient's moving average."""
+    eps: float = Field(1e-8, gt=0)
+    """Added to the denominator of each update."""
+    weight_decay: float = Field(0.0, ge=0)
+    """Decoupled weight decay, on every parameter."""
+    max_norm: float | None = Field(1.0, gt=0)
+    """A gradient with a larger norm is scaled down to this. None turns clipping off."""
+
+
+class SchedulerConfig(Config):
+    type: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate falls between the end of warm-up and max_steps."""
+    warmup_steps: int = Field(0, ge=0)
+    """The learning rate rises linearly over this many steps."""
+    min_lr: float = Field(0.0, ge=0)
+    """What a linear or cosine schedule falls towards."""
+
+
+class TrainerModelConfig(Config):
+    misplaced: ClassVar[Mapping[str, str]] = {
+        "impl": "has no counterpart here; every model runs on its unmodified transformers code",
+        "attn": "has no counterpart here; a check at start-up picks the attention",
+        "name": "is model.name here, for the trainer and the engine alike",
+        "seq_len": "is the top-level seq_len here",
+    }
+
+    head_chunk_logits: int = Field(1 << 24, ge=1)
+    """The most logits (positions times vocabulary) that the output head computes at once."""
+
+
+class TrainerConfig(Config):
+    misplaced: ClassVar[Mapping[str, str]] = {
+        "max_steps": "is the top-level max_steps here",
+        "ckpt": "is the top-level [ckpt] here",
+    }
+
+    model: TrainerModelConfig = Field(default_factory=TrainerModelConfig)
+    optim: OptimizerConfig = Field(default_factory=OptimizerConfig)
+    scheduler: SchedulerConfig = Field(default_factory=SchedulerConfig)
+    loss: Annotated[LossConfig, BeforeValidator(LOSSES.configure)] = Field(default_factory=DPPOConfig)
+    ref_kl: RefKLConfig = Field(default_factory=RefKLConfig)
+    micro_batch_tokens: int | None = Field(None, ge=1)
+    """The most distinct tokens in one pass; it changes memory, never the gradient. Unset: seq_len, at least 2048."""
+    enable_token_export: bool = False
+    """Write each trained token's logprobs, entropy, advantage and mask to the run directory, as JSONL."""
+
+    @model_validator(mode="after")
+    def _check_schedule(self) -> Self:
+        if self.scheduler.min_lr > self.optim.lr:
+            raise ValueError(f"scheduler.min_lr ({self.scheduler.min_lr}) is above optim.lr ({self.optim.lr})")
+        return self
+
+    def tokens_per_pass(self, seq_len: int) -> int:
+        return self.micro_batch_tokens or max(seq_len, _LEAST_DEFAULT_MICRO_BATCH)

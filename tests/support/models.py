@@ -1,0 +1,64 @@
+"""Tiny random-weight models, saved as Hugging Face folders."""
+
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tests.support.tokenizers import tiny_tokenizer
+
+FAMILIES = {
+    "llama": {"model_type": "llama", "tie_word_embeddings": True},
+    "qwen3": {"model_type": "qwen3", "tie_word_embeddings": False},
+    "gemma": {
+        "model_type": "gemma2",
+        "sliding_window": 6,
+        "query_pre_attn_scalar": 4,
+        "attn_logit_softcapping": 1.0,
+        "final_logit_softcapping": 3.0,
+    },
+    "moe": {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    # A convolution mixes neighbouring tokens, which no mask can stop.
+    "hybrid": {"model_type": "lfm2", "layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+}
+
+
+def tiny_model_folder(tmp_dir, family="llama", seed=0, *, dtype=torch.float32, tokenizer=None, **overrides) -> Path:
+    """Saves a model in `tmp_dir/<family>-<seed>`. `overrides` go to its config."""
+    tokenizer = tokenizer or tiny_tokenizer()
+    settings = {
+        "vocab_size": len(tokenizer),
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "max_position_embeddings": 2048,
+        # Large enough that attending to a wrong token moves the logprobs far beyond any tolerance.
+        "initializer_range": 0.15,
+        "bos_token_id": tokenizer.bos_token_id,
+        "eos_token_id": tokenizer.eos_token_id,
+        "pad_token_id": None,
+    }
+    config = AutoConfig.for_model(**{**settings, **FAMILIES[family], **overrides})
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        model = AutoModelForCausalLM.from_config(config)
+    folder = Path(tmp_dir) / f"{family}-{seed}"
+    model.to(dtype).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def plain_model(folder):
+    """The reference: transformers alone, with eager attention."""
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+def plain_logprobs(model, token_ids, temperature=1.0):
+    """Each token's logprob given those before it, and 0 for the first. `temperature` may be one for each token."""
+    ids = torch.as_tensor(token_ids, dtype=torch.long)
+    temperatures = torch.as_tensor(temperature, dtype=torch.float32).expand(len(ids))
+    logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1] / temperatures[1:, None]
+    return torch.cat([torch.zeros(1), logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0]])
