@@ -1,0 +1,113 @@
+"""Checkpoint folders: writing one atomically, finding one, and taking a run back to it."""
+
+import os
+import re
+import shutil
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from treadle.core.codec import from_json, to_json
+from treadle.core.errors import RunError, UsageError
+from treadle.monitor.directory import RunDirectory
+from treadle.monitor.records import cut_back
+
+CHECKPOINT_FORMAT = 1
+_MANIFEST = "orchestrator.json"
+
+
+class Manifest(msgspec.Struct, kw_only=True):
+    """The orchestrator's part of a checkpoint. The trainer's is the folder `trainer/` beside it."""
+
+    format: int = CHECKPOINT_FORMAT
+    step: int = 0
+    traces_bytes: int = 0
+    metrics_bytes: int = 0
+    state: dict[str, Any] = msgspec.field(default_factory=dict)
+
+
+def find_checkpoint(run: RunDirectory, step: int | None) -> Path | None:
+    """The checkpoint of `step`, or else the newest. None means that the run starts again from step 0."""
+    saved = _by_step(run.checkpoints)
+    if step is None:
+        step = max(saved, default=0)
+    if step and step not in saved:
+        choices = f"it has steps {', '.join(map(str, saved))}" if saved else "it has none"
+        raise UsageError(f"--resume-step: {run.path} has no checkpoint of step {step}; {choices}")
+    return saved.get(step)
+
+
+def read_manifest(checkpoint: Path | None) -> Manifest:
+    if checkpoint is None:
+        return Manifest()
+    path = checkpoint / _MANIFEST
+    try:
+        data = from_json(path.read_bytes(), dict)
+        if isinstance(data.get("format"), int) and data["format"] > CHECKPOINT_FORMAT:
+            raise UsageError(f"{path} has format {data['format']}, from a newer Treadle; upgrade to read it")
+        if missing := [name for name in Manifest.__struct_fields__ if name not in data]:
+            raise ValueError(f"it lacks {', '.join(missing)}")
+        return msgspec.convert(data, Manifest)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot resume from {path}: {error}. Choose another step with --resume-step") from None
+
+
+def rewind(run: RunDirectory, checkpoint: Path | None) -> None:
+    """Moves aside all that the run wrote after `checkpoint`. Nothing is deleted, and it is safe to repeat."""
+    manifest = read_manifest(checkpoint)
+    sizes = {run.traces: manifest.traces_bytes, run.metrics: manifest.metrics_bytes}
+    for path, size in sizes.items():
+        if size and (not path.exists() or path.stat().st_size < size):
+            raise UsageError(f"{path} has lost lines that step {manifest.step} had written; restore it to resume")
+    later = [
+        folder
+        for parent in (run.checkpoints, run.weights)
+        for step, folder in _by_step(parent).items()
+        if step > manifest.step
+    ]
+    aside = run.set_aside_folder()
+    # Checkpoints go before lines, so that a kill in between leaves none that counts on lines which are gone.
+    for path in [*later, *([run.summary] if run.summary.exists() else [])]:
+        target = aside / path.relative_to(run.path)
+        target.parent.mkdir(exist_ok=True)
+        shutil.move(path, target)
+    for path, size in sizes.items():
+        cut_back(path, size, aside)
+    if not any(aside.iterdir()):
+        aside.rmdir()
+
+
+async def write_checkpoint(
+    run: RunDirectory, manifest: Manifest, save_trainer: Callable[[Path], Awaitable[None]], keep_last: int | None
+) -> None:
+    """The folder gets its name only once it is whole and on disk, and only then are older ones deleted."""
+    folder = run.checkpoint(manifest.step)
+    partial = folder.with_name(".partial")
+    try:
+        shutil.rmtree(partial, ignore_errors=True)
+        (partial / "trainer").mkdir(parents=True)
+        await save_trainer((partial / "trainer").resolve())
+        (partial / _MANIFEST).write_bytes(to_json(manifest))
+        for path in [*partial.rglob("*"), partial]:
+            _sync(path)
+        partial.rename(folder)
+        _sync(run.checkpoints)
+        for old in list(_by_step(run.checkpoints).values())[:-keep_last] if keep_last else []:
+            shutil.rmtree(old.rename(partial))  # Renamed first, so that half a checkpoint never has a step's name.
+    except OSError as error:
+        raise RunError(f"cannot write {folder}: {error.strerror}") from None
+
+
+def _by_step(parent: Path) -> dict[int, Path]:
+    folders = [folder for folder in parent.glob("step_*") if re.fullmatch(r"step_[0-9]+", folder.name)]
+    return dict(sorted((int(folder.name.removeprefix("step_")), folder) for folder in folders))
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,144 @@
+"""The [orchestrator] and [ckpt] blocks."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from treadle.clients.config import ClientConfig, RendererConfig
+from treadle.core.config import Config, ConfigWarning
+from treadle.orchestrator.algorithms.config import AlgorithmBlock, default_algorithm
+from treadle.orchestrator.curriculum_config import CurriculumConfig
+from treadle.orchestrator.filters.config import FilterBlock, default_filters
+from treadle.orchestrator.older_spellings import modernise as modernise
+from treadle.orchestrator.source_config import OnlineEvalConfig, TrainConfig
+from treadle.orchestrator.source_config import SourceConfig as SourceConfig
+from treadle.serve.config import Address
+
+
+class CheckpointConfig(Config):
+    misplaced: ClassVar[Mapping[str, str]] = {"resume_step": "is a flag here: --resume DIR --resume-step N"}
+
+    interval: int | None = Field(100, ge=1)
+    """Steps between checkpoints. The last step always gets one."""
+    keep_last: int | None = Field(None, ge=1)
+    """Delete all but this many of the newest checkpoints."""
+    export_interval: int | None = Field(None, ge=1)
+    """Steps between Hugging Face exports, which are all kept. The last step always gets one."""
+
+
+class LogprobCheckConfig(Config):
+    interval: int = Field(10, ge=1)
+    """Steps between checks. One also runs at start-up and after the first step."""
+    num_tokens: int = Field(16, ge=4)
+    """The length of the probe that engine and trainer both score."""
+    tolerance: float = Field(1e-3, ge=0)
+    """By how much the mean logprob gap may exceed three times the gap at start-up."""
+    startup_tolerance: float = Field(0.2, ge=0)
+    """The largest mean logprob gap at start-up."""
+
+
+class TimeoutConfig(Config):
+    startup: float = Field(1800, gt=0)
+    """Seconds to wait for the env servers, the engine and the trainer to come up."""
+    trainer: float = Field(3600, gt=0)
+    """Seconds to wait for one training step, checkpoint or export."""
+
+
+class OrchestratorConfig(Config):
+    misplaced: ClassVar[Mapping[str, str]] = {
+        "seq_len": "is set once for the whole run: write seq_len at the top level",
+        "max_steps": "is set once for the whole run: write max_steps at the top level",
+        "seed": "is set once for the whole run: write seed at the top level",
+        "model": "is set once for the whole run: write [model] at the top level",
+        "ckpt": "is set once for the whole run: write [ckpt] at the top level",
+        "env": "is [[orchestrator.train.source]] here",
+        "sampling": "is [orchestrator.train.sampling] here",
+        "rollouts_per_example": "is called group_size here",
+        "max_inflight_rollouts": "is called max_inflight_episodes here",
+        "max_async_level": "has no counterpart here; max_off_policy_steps bounds how far sampling runs ahead",
+        "env_install_prerelease": "has no counterpart here: Treadle installs nothing, so install environments yourself",
+    }
+
+    batch_size: int = Field(128, ge=1)
+    """Episodes per step, rounded up to whole groups."""
+    token_batch_size: int | None = Field(None, ge=1)
+    """Fill each batch to this many tokens, counted as flat branches, instead of to batch_size episodes."""
+    group_size: int = Field(8, ge=1)
+    """Episodes per task."""
+    max_off_policy_steps: int = Field(8, ge=0)
+    """An episode sampled more steps ago than this is dropped as stale. 0 is strictly on-policy."""
+    lookahead_batches: float = Field(2, ge=1)
+    """How many batches are sampled ahead of the trainer, as far as max_off_policy_steps allows."""
+    max_inflight_episodes: int | None = Field(None, ge=1)
+    """A hard bound on the episodes that are dispatched and not yet in a batch."""
+    straggler_fraction: float = Field(0.02, ge=0, le=1)
+    """The slowest share of groups (at least two), which go stale rather than delay a step. At 1 none delays one."""
+    max_tied_steps: int = Field(10, ge=1)
+    """This many steps in a row with nothing to train on end the run."""
+    max_failed_steps: int = Field(3, ge=1)
+    """This many steps in a row in which every episode failed end the run."""
+    max_replaced_batches: float = Field(4, gt=0)
+    """A step stops replacing filtered episodes once it has replaced this many batches' worth."""
+    algo: AlgorithmBlock = Field(default_factory=default_algorithm)
+    """Turns rewards into per-token losses."""
+    filters: list[FilterBlock] = Field(default_factory=default_filters)
+    """Count or drop episodes before they are trained on."""
+    curriculum: CurriculumConfig | None = None
+    """Skip tasks that have proved too easy or too hard."""
+    renderer: RendererConfig = Field(default_factory=RendererConfig)
+    """Turns messages into the policy's tokens."""
+    client: ClientConfig = Field(default_factory=ClientConfig)
+    """Deadline and retries of requests to the engine."""
+    train: TrainConfig = Field(default_factory=TrainConfig)
+    """What to train on."""
+    eval: OnlineEvalConfig | None = Field(default_factory=OnlineEvalConfig)
+    """What to evaluate on during the run."""
+    logprob_check: LogprobCheckConfig | None = Field(default_factory=LogprobCheckConfig)
+    """Stops a run whose engine and trainer disagree about the same tokens."""
+    timeout: TimeoutConfig = Field(default_factory=TimeoutConfig)
+    """How long to wait for the other processes."""
+    env_server_base_port: int | None = Field(None, ge=1, le=65535)
+    """Source i is served on this port + i. Unset, it is 5000, or free ports when those are taken."""
+    env_server_addresses: dict[str, Address] = Field(default_factory=dict)
+    """Env servers that are managed elsewhere, by <split>/<name>."""
+
+    def sources(self) -> list[tuple[Literal["train", "eval"], SourceConfig]]:
+        """Training sources and then eval sources: the order in which ports are counted."""
+        found: list[tuple[Literal["train", "eval"], SourceConfig]] = [("train", each) for each in self.train.source]
+        return found + [("eval", each) for each in (self.eval.source if self.eval else [])]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _modernise(cls, table: Any) -> Any:
+        return modernise(table) if isinstance(table, dict) else table
+
+    @field_validator("client")
+    @classmethod
+    def _refuse_base_url(cls, client: ClientConfig) -> ClientConfig:
+        if client.base_url:
+            raise ValueError("takes no base_url: the launcher knows where the engine is, from [inference]")
+        return client
+
+    @model_validator(mode="after")
+    def _check_addresses(self) -> Self:
+        valid = [f"{split}/{source.resolved_name}" for split, source in self.sources()]
+        unknown = [key for key in self.env_server_addresses if key not in valid]
+        if valid and unknown:
+            raise ValueError(
+                f"env_server_addresses names no source: {', '.join(unknown)}. Valid keys: {', '.join(valid)}"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _warn_of_rounding(self) -> Self:
+        sizes = {source.group_size or self.group_size for source in self.train.source}
+        if self.token_batch_size is None and len(sizes) == 1 and (short := -self.batch_size % min(sizes)):
+            warnings.warn(
+                f"orchestrator.batch_size = {self.batch_size} is not a multiple of the group size, {min(sizes)}; "
+                f"each batch will hold {self.batch_size + short} episodes",
+                ConfigWarning,
+                stacklevel=2,
+            )
+        return self

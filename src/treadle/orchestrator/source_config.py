@@ -1,0 +1,148 @@
+"""Where a run's tasks come from: [orchestrator.train] and [orchestrator.eval], each with its sources."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from treadle.clients.config import SamplingConfig
+from treadle.core.config import Config
+from treadle.core.plugins import id_of
+from treadle.orchestrator.algorithms.config import AlgorithmBlock
+from treadle.orchestrator.curriculum_config import CurriculumConfig
+from treadle.orchestrator.older_spellings import SOURCE_KEYS
+from treadle.serve.config import HostingConfig
+
+
+class TrainSampling(SamplingConfig):
+    """Sampling whose distribution the trainer can reproduce."""
+
+    @field_validator("temperature")
+    @classmethod
+    def _refuse_greedy(cls, temperature: float | None) -> float | None:
+        if temperature == 0:
+            raise ValueError(
+                "must be above 0 for training: at 0 a group's episodes are all alike, so nothing is learnt"
+            )
+        return temperature
+
+    @field_validator("top_p", "top_k")
+    @classmethod
+    def _refuse_cutoffs(cls, cutoff: float | None) -> float | None:
+        if cutoff is None or (isinstance(cutoff, float) and cutoff == 1):
+            return cutoff
+        raise ValueError(
+            "cannot be used in training: the sampler would draw from a cut distribution and the trainer score the "
+            "whole one, so every importance ratio would be wrong. Lower the temperature instead"
+        )
+
+
+class SourceConfig(Config):
+    misplaced: ClassVar[Mapping[str, str]] = {
+        **{key: f"is the older spelling of {home}, which is set too; keep one" for key, home in SOURCE_KEYS.items()},
+        "address": "a source has no address; name a server that runs elsewhere in orchestrator.env_server_addresses",
+        "max_retries": "is env.retries.max_retries here",
+        "timeout": "is env.timeout.episode here",
+        "rollouts_per_example": "is called group_size here",
+    }
+
+    name: str | None = Field(None, min_length=1)
+    """Its name in metrics, logs and addresses. Unset, it is named after its taskset."""
+    env: dict[str, Any] = Field(default_factory=dict)
+    """What runs: an [env] block."""
+    legacy: dict[str, Any] | None = None
+    """A classic verifiers environment instead of env: id, args, extra_env_kwargs."""
+    serve: HostingConfig = Field(default_factory=HostingConfig)
+    """How its env server is hosted."""
+    group_size: int | None = Field(None, ge=1)
+    """Episodes per task, if not the shared setting."""
+
+    @property
+    def resolved_name(self) -> str:
+        ids = [_plugin_id(self.env), _plugin_id(self.env.get("taskset"))]
+        return self.name or "+".join(filter(None, ids)) or _plugin_id(self.legacy)
+
+    @model_validator(mode="after")
+    def _check_one_environment(self) -> Self:
+        if self.env and self.legacy:
+            raise ValueError("has both env and legacy; keep one")
+        if not self.env and not self.legacy:
+            raise ValueError('needs something to run, such as env.taskset.id = "reverse-words"')
+        return self
+
+
+class TrainSource(SourceConfig):
+    ratio: float = Field(1, gt=0)
+    """Its share of the tasks dispatched, relative to the other sources."""
+    shuffle: bool = True
+    """Take each epoch's tasks in a new seeded order."""
+    sampling: TrainSampling = Field(default_factory=TrainSampling)
+    """Keys that replace those of orchestrator.train.sampling."""
+    algo: AlgorithmBlock | None = None
+    """Its algorithm, if not orchestrator.algo."""
+    curriculum: CurriculumConfig | None = None
+    """Its curriculum, if not orchestrator.curriculum."""
+
+
+class EvalSource(SourceConfig):
+    interval: int | None = Field(None, ge=1)
+    """Steps between its evals, if not orchestrator.eval.interval."""
+    num_examples: int | None = Field(None, ge=1)
+    """How many of its tasks, if not orchestrator.eval.num_examples."""
+    sampling: SamplingConfig = Field(default_factory=SamplingConfig)
+    """Keys that replace those of orchestrator.eval.sampling."""
+
+
+class _SplitConfig(Config):
+    misplaced: ClassVar[Mapping[str, str]] = {
+        "env": "is the older spelling of source, which is set too; keep one",
+        "rollouts_per_example": "is called group_size here",
+    }
+
+    @field_validator("source", check_fields=False)
+    @classmethod
+    def _check_names(cls, sources: Sequence[SourceConfig]) -> Sequence[SourceConfig]:
+        for name, count in Counter(source.resolved_name for source in sources).items():
+            if name and count > 1:
+                raise ValueError(f"{count} sources are called {name!r}; give each its own name")
+        return sources
+
+
+class SharedTrainSampling(TrainSampling):
+    temperature: float | None = Field(1.0, ge=0)
+    """The trainer scores each token at the temperature that it was sampled at. 0 is refused."""
+
+
+class TrainConfig(_SplitConfig):
+    sampling: SharedTrainSampling = Field(default_factory=SharedTrainSampling)
+    """How training episodes are sampled."""
+    source: list[TrainSource] = Field(default_factory=list)
+    """The environments to train on."""
+
+
+class OnlineEvalConfig(_SplitConfig):
+    interval: int | None = Field(100, ge=1)
+    """Steps between evals. They also run before the first step and after the last."""
+    num_examples: int | None = Field(None, ge=1)
+    """How many tasks, from the start of each taskset. Unset, all of them."""
+    group_size: int = Field(1, ge=1)
+    """Episodes per task."""
+    max_concurrent: int = Field(128, ge=1)
+    """The most eval episodes in flight."""
+    sampling: SamplingConfig = Field(default_factory=SamplingConfig)
+    """How eval episodes are sampled. Without a token limit of their own, they have that of training."""
+    source: list[EvalSource] = Field(default_factory=list)
+    """The environments to evaluate on."""
+
+
+def overlay(*layers: SamplingConfig) -> SamplingConfig:
+    """For each key, the last layer that sets it wins."""
+    settings = {key: value for layer in layers for key, value in layer if value is not None}
+    settings["extra_body"] = {key: value for layer in layers for key, value in layer.extra_body.items()}
+    return SamplingConfig(**settings)
+
+
+def _plugin_id(block: Any) -> str:
+    named = block.get("id") if isinstance(block, dict) else block
+    return id_of(named) if isinstance(named, str) or callable(named) else ""
