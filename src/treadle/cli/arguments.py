@@ -27,6 +27,12 @@ class Invocation:
     resume: Path | None = None
     resume_step: int | None = None
 
+    def check_launch_flags(self) -> None:
+        if self.resume_step is not None and not self.resume:
+            raise UsageError("--resume-step needs --resume DIR")
+        if self.resume and self.output and self.resume.resolve() != self.output.resolve():
+            raise UsageError("a resumed run continues in its own directory; drop -o")
+
 
 def parse_command(
     argv: list[str],
@@ -71,7 +77,7 @@ def parse_command(
         else:
             raise UsageError(f"unknown flag {flag}; see --help")
 
-    _check_launch_flags(invocation)
+    invocation.check_launch_flags()
     for file in [_stored_config(invocation.resume), *files] if invocation.resume else files:
         invocation.table = merge(invocation.table, read_toml(file))
     for key, value in settings:
@@ -153,13 +159,6 @@ def _set_launch_flag(invocation: Invocation, flag: str, value: str) -> None:
         invocation.resume_step = int(value)
     else:
         raise UsageError(f"--resume-step takes a step number, got {value!r}")
-
-
-def _check_launch_flags(invocation: Invocation) -> None:
-    if invocation.resume_step is not None and not invocation.resume:
-        raise UsageError("--resume-step needs --resume DIR")
-    if invocation.resume and invocation.output and invocation.resume.resolve() != invocation.output.resolve():
-        raise UsageError("a resumed run continues in its own directory; drop -o")
 
 
 def _stored_config(folder: Path) -> Path:
