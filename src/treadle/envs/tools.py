@@ -1,0 +1,119 @@
+"""Tools: their schemas, and what the model is told when it calls one."""
+
+import inspect
+import json
+import re
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, get_type_hints
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import to_json
+
+from treadle.clients.errors import ModelError
+from treadle.core.errors import UsageError
+from treadle.core.messages import ToolSchema
+from treadle.envs.deadlines import Deadlines, HookTimeout
+from treadle.envs.hooks import Hook
+from treadle.envs.judges import JudgeError
+
+_ARGUMENTS_SECTION = re.compile(r"^(?:Args|Arguments|Parameters):\n((?:[ \t]+.*\n?|\n)*)", re.MULTILINE)
+_SPHINX_FIELD = re.compile(r"^:param (?:.*? )?(\w+):(.*(?:\n[ \t]+.*)*)", re.MULTILINE)
+_ARGUMENT_ENTRY = re.compile(r"^(\w+)(?: *\(.*?\))?:(.*(?:\n[ \t]+.*)*)", re.MULTILINE)
+
+
+class ToolError(Exception):
+    """A call that went wrong in a way that the model is told about. The episode goes on."""
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    schema: ToolSchema
+    call: Callable[[dict[str, Any], Mapping[str, Any]], Awaitable[str]]
+    """Takes the model's arguments, and the values that hooks may ask for."""
+    agent: str | None = None
+
+
+def tool_schema(name: str, description: str, parameters: dict[str, Any]) -> ToolSchema:
+    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
+
+
+async def run_call(tools: Mapping[str, Tool], call: dict[str, Any], available: Mapping[str, Any]) -> str:
+    name, text = call["function"]["name"], call["function"].get("arguments") or "{}"
+    if name not in tools:
+        raise ToolError(f"there is no tool called {name!r}. The tools are: {', '.join(tools) or 'none'}.")
+    try:
+        arguments = json.loads(text) if isinstance(text, str) else text
+    except (ValueError, RecursionError) as error:
+        raise ToolError(f"the arguments are not valid JSON: {error}") from None
+    if not isinstance(arguments, dict):
+        raise ToolError("the arguments must be a JSON object that names each one.")
+    return await tools[name].call(arguments, available)
+
+
+def method_tool(hook: Hook, deadlines: Deadlines) -> Tool:
+    description, notes = _read_docstring(inspect.getdoc(hook.function) or "")
+    try:
+        model = _arguments_model(hook, notes)
+        parameters = model.model_json_schema(schema_generator=_Untitled)
+    except Exception as error:
+        reason = str(error).partition(". ")[0]
+        raise UsageError(
+            f"the arguments of the tool {hook.name} must have types that JSON can hold: {reason}"
+        ) from None
+    del parameters["title"]
+    schema = tool_schema(hook.name, description, parameters)
+    return Tool(hook.name, schema, partial(_call_method, hook, model, deadlines), hook.mark.agent)
+
+
+async def _call_method(
+    hook: Hook, model: type[BaseModel], deadlines: Deadlines, arguments: dict[str, Any], available: Mapping[str, Any]
+) -> str:
+    try:
+        checked = model.model_validate(arguments)
+    except ValidationError as error:
+        problems = (f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors())
+        raise ToolError(f"bad arguments. {'; '.join(problems)}") from None
+    given = {str(field.alias): getattr(checked, key) for key, field in model.model_fields.items()}
+    try:
+        result = await deadlines.call(hook.name, hook.function, **given, **hook.arguments(available))
+    except (HookTimeout, ModelError, JudgeError):
+        raise
+    except Exception as error:
+        raise ToolError(f"{type(error).__name__}: {error}") from error
+    return result if isinstance(result, str) else "" if result is None else to_json(result, fallback=str).decode()
+
+
+def _arguments_model(hook: Hook, notes: dict[str, str]) -> type[BaseModel]:
+    parameters = [p for p in inspect.signature(hook.function).parameters.values() if p.name not in hook.asks_for]
+    # Only these annotations are evaluated: those of `task` or `state` may name types imported just for checking.
+    annotated = SimpleNamespace(
+        __annotations__={p.name: p.annotation for p in parameters if p.annotation is not p.empty}
+    )
+    kinds = get_type_hints(annotated, inspect.unwrap(hook.function).__globals__, include_extras=True)
+    fields: dict[str, Any] = {}
+    for index, parameter in enumerate(parameters):
+        default = ... if parameter.default is parameter.empty else parameter.default
+        note: Any = {"description": notes[parameter.name]} if parameter.name in notes else {}
+        # Under an alias, an argument may be called `json` or `copy` without hiding a method of the model.
+        fields[f"argument_{index}"] = kinds.get(parameter.name, Any), Field(default, alias=parameter.name, **note)
+    return create_model(hook.name, __config__=ConfigDict(extra="forbid", coerce_numbers_to_str=True), **fields)
+
+
+def _read_docstring(docstring: str) -> tuple[str, dict[str, str]]:
+    """The description, and each argument's note from an `Args:` section or from `:param` fields."""
+    section = _ARGUMENTS_SECTION.search(docstring)
+    entries = _ARGUMENT_ENTRY.findall(inspect.cleandoc("\n" + section[1])) if section else []
+    notes = {name: " ".join(note.split()) for name, note in entries + _SPHINX_FIELD.findall(docstring)}
+    return _SPHINX_FIELD.sub("", _ARGUMENTS_SECTION.sub("", docstring)).strip(), notes
+
+
+class _Untitled(GenerateJsonSchema):
+    """Titles repeat the names, and every prompt would pay for them."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
