@@ -81,7 +81,7 @@ def shared_secret() -> bytes:
     return os.fsencode(os.environ.get(TOKEN_VARIABLE, "").strip())
 
 
-def as_failure(error: Exception) -> Failure:
+def as_failure(error: BaseException) -> Failure:
     """An error as data, keeping as much of its class as callers act on."""
     for kind in (FatalModelError, UsageError, TreadleError):
         if isinstance(error, kind):

@@ -1,0 +1,50 @@
+"""`treadle serve`: hosts one environment for evals and training runs."""
+
+from pydantic import Field
+
+from treadle.cli.arguments import parse_command
+from treadle.core.config import Config, to_table, validate
+from treadle.core.config_files import dump_toml
+from treadle.envs.config import EnvBlock
+from treadle.serve.config import ServeConfig
+
+
+class ServeCommandConfig(Config):
+    env: EnvBlock
+    """What runs."""
+    serve: ServeConfig = Field(default_factory=ServeConfig)
+    """How it is hosted."""
+    verbose: bool = False
+    """Write debug logs."""
+
+
+def main(argv: list[str]) -> None:
+    invocation = parse_command(
+        argv,
+        ServeCommandConfig,
+        prog="treadle serve",
+        about="Host an environment on a pool of worker processes.",
+        short={"-v": "verbose"},
+        positional="env.taskset.id",
+        launch_flags=False,
+    )
+    config = validate(ServeCommandConfig, {"env": {}, **invocation.table})
+    if invocation.dry_run:
+        print(dump_toml(to_table(config)), end="")
+        return
+
+    from treadle.core.processes import run_async, setup_logging
+
+    setup_logging(config.verbose)
+    run_async(_serve(config))
+
+
+async def _serve(config: ServeCommandConfig) -> None:
+    from treadle.serve.pool import Pool
+    from treadle.serve.server import EnvServer
+    from treadle.serve.wire import shared_secret
+
+    serve = config.serve
+    pool = Pool(to_table(config.env), serve)
+    async with EnvServer(pool, serve.address, token=shared_secret(), silence_timeout=serve.silence_timeout) as server:
+        await server.serve()

@@ -1,0 +1,84 @@
+"""What a server and one of its workers say to each other, as length-prefixed msgpack over a socket pair."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator
+from typing import Any, Self
+
+import msgspec
+
+from treadle.core.codec import from_wire, to_wire
+from treadle.core.requests import EnvInfo, RunRequest
+from treadle.core.trace import Failure
+
+_LENGTH_BYTES = 4
+
+
+class Load(msgspec.Struct, tag=True):
+    """The first message to a worker. It answers with `Ready` or `LoadFailed`."""
+
+    env: dict[str, Any]
+    import_path: list[str]
+    stall_timeout: float
+    max_result_mb: float
+    verbose: bool
+
+
+class Ready(msgspec.Struct, tag=True):
+    info: EnvInfo
+
+
+class LoadFailed(msgspec.Struct, tag=True):
+    error: Failure
+
+
+class Start(msgspec.Struct, tag=True):
+    """The worker answers with one `Done`, whatever becomes of the job."""
+
+    job: int
+    request: RunRequest
+
+
+class Cancel(msgspec.Struct, tag=True):
+    job: int
+
+
+class Done(msgspec.Struct, tag=True):
+    job: int
+    episodes: bytes = b""
+    """Encoded once, by the worker. The server passes them on as they are."""
+    task_hashes: list[str] = []
+    error: Failure | None = None
+    """Why there are no episodes at all."""
+
+
+Message = Load | Ready | LoadFailed | Start | Cancel | Done
+
+
+class Pipe:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+
+    @classmethod
+    async def open(cls, end: socket.socket) -> Self:
+        return cls(*await asyncio.open_connection(sock=end, limit=2**22))
+
+    def send(self, message: Message) -> None:
+        """Never blocks. If the other side is gone, `messages` ends, and that is how callers learn of it."""
+        if not self._writer.is_closing():
+            data = to_wire(message)
+            self._writer.write(len(data).to_bytes(_LENGTH_BYTES) + data)
+
+    async def messages(self) -> AsyncIterator[Message]:
+        kind: Any = Message
+        while True:
+            try:
+                length = int.from_bytes(await self._reader.readexactly(_LENGTH_BYTES))
+                data = await self._reader.readexactly(length)
+            except (asyncio.IncompleteReadError, ConnectionError):
+                return
+            yield from_wire(data, kind)
+
+    def close(self) -> None:
+        self._writer.transport.abort()

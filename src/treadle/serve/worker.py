@@ -1,0 +1,135 @@
+"""A worker process: it loads one environment and runs the jobs that its server sends."""
+
+import asyncio
+import faulthandler
+import logging
+import os
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager
+from contextvars import ContextVar
+from functools import partial
+
+from treadle.core.codec import to_wire
+from treadle.core.episode import Episode
+from treadle.core.errors import TreadleError
+from treadle.core.processes import run_async, setup_logging
+from treadle.core.trace import Failure
+from treadle.envs.config import type_env
+from treadle.envs.runner import EnvRunner
+from treadle.serve.pipe import Cancel, Done, Load, LoadFailed, Pipe, Ready, Start
+from treadle.serve.vitals import NO_JOB, Vitals
+from treadle.serve.wire import as_failure
+
+logger = logging.getLogger("treadle.serve.worker")
+
+_current_job = ContextVar("current_job", default=NO_JOB)
+
+
+class Worker:
+    def __init__(self, pipe: Pipe, vitals: Vitals, load: Load) -> None:
+        self._pipe = pipe
+        self._vitals = vitals
+        self._load = load
+        self._jobs: dict[int, asyncio.Task[list[Episode]]] = {}
+        self._in_hook = False
+
+    async def serve(self) -> None:
+        """Runs until the server closes the pipe."""
+        async with AsyncExitStack() as stack:
+            try:
+                runner = await stack.enter_async_context(
+                    EnvRunner(type_env(self._load.env, ("env",)), watch=self._watch)
+                )
+            except Exception as error:
+                self._pipe.send(LoadFailed(_explain(error)))
+                await anext(self._pipe.messages(), None)
+                return
+            stack.push_async_callback(self._cancel_jobs)
+            self._beat()
+            self._pipe.send(Ready(runner.info))
+            async for message in self._pipe.messages():
+                if isinstance(message, Start):
+                    self._start(runner, message)
+                elif isinstance(message, Cancel) and message.job in self._jobs:
+                    self._jobs[message.job].cancel()
+
+    def _start(self, runner: EnvRunner, start: Start) -> None:
+        # The job's task, and every task that it makes, inherits this.
+        _current_job.set(start.job)
+        task = self._jobs[start.job] = asyncio.create_task(runner.run(start.request))
+        task.add_done_callback(partial(self._report, start.job))
+
+    def _report(self, job: int, task: asyncio.Task[list[Episode]]) -> None:
+        del self._jobs[job]
+        if task.cancelled():
+            self._pipe.send(Done(job, error=Failure("RunError", "the episode was cancelled in its worker")))
+        elif error := task.exception():
+            self._pipe.send(Done(job, error=_explain(error)))
+        else:
+            episodes = task.result()
+            self._pipe.send(Done(job, self._encode(episodes), [e.task_hash for e in episodes if e.task_hash]))
+
+    def _encode(self, episodes: list[Episode]) -> bytes:
+        """Episodes that cannot be sent are sent as failed."""
+        try:
+            data = to_wire(episodes)
+        except Exception as error:
+            failure = Failure.of(error)
+        else:
+            megabytes, limit = len(data) / 1e6, self._load.max_result_mb
+            if megabytes <= limit:
+                return data
+            failure = Failure("ResultTooLarge", f"it takes {megabytes:.3g} MB, and serve.max_result_mb is {limit:g}")
+        return to_wire(
+            [
+                Episode(env=e.env, task_idx=e.task_idx, task_hash=e.task_hash, slot=e.slot, error=failure)
+                for e in episodes
+            ]
+        )
+
+    async def _cancel_jobs(self) -> None:
+        for task in self._jobs.values():
+            task.cancel()
+        await asyncio.gather(*self._jobs.values(), return_exceptions=True)
+
+    @contextmanager
+    def _watch(self, hook: str, seconds: float) -> Iterator[None]:
+        """Puts a stretch of user code on record. One inside another counts toward the outer one's deadline."""
+        if self._in_hook:
+            yield
+            return
+        self._in_hook = True
+        self._vitals.begin(seconds, _current_job.get(), hook)
+        try:
+            yield
+        finally:
+            self._in_hook = False
+            self._vitals.begin(self._load.stall_timeout)
+
+    def _beat(self) -> None:
+        self._vitals.begin(self._load.stall_timeout)
+        asyncio.get_running_loop().call_later(min(1.0, self._load.stall_timeout / 4), self._beat)
+
+
+def _explain(error: BaseException) -> Failure:
+    if not isinstance(error, TreadleError):
+        logger.error("The environment raised an exception", exc_info=error)
+    return as_failure(error)
+
+
+async def _main(pipe_fd: int, vitals_fd: int) -> None:
+    for fd in (pipe_fd, vitals_fd):
+        os.set_inheritable(fd, False)
+    pipe = await Pipe.open(socket.socket(fileno=pipe_fd))
+    load = await anext(pipe.messages(), None)
+    if isinstance(load, Load):
+        sys.path[:] = load.import_path
+        setup_logging(load.verbose)
+        await Worker(pipe, Vitals(vitals_fd), load).serve()
+
+
+if __name__ == "__main__":
+    faulthandler.enable()
+    run_async(_main(*map(int, sys.argv[1:])))
