@@ -1,0 +1,153 @@
+"""Continuous batching over a prefix tree: each distinct token goes through the model once."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treadle.inference.attention import CachedAttention, SlotStore
+from treadle.inference.config import InferenceConfig
+from treadle.inference.jobs import GenerateJob, Job, ScoreJob, WorkDone
+from treadle.inference.layout import Chain
+from treadle.inference.prefix_tree import Cursor, PrefixTree
+from treadle.inference.sampling import Distribution, sample, score
+from treadle.models.loading import LoadedModel
+
+_CATCH_UP_ROUNDS = 4
+
+
+class BatchedRunner:
+    """A slot keeps its token's last hidden state beside the keys and values.
+
+    So a job whose tokens are all cached needs only the output head. One that arrives late catches up that way with
+    the jobs ahead of it, and from then on shares their rows for as long as it samples what they do.
+    """
+
+    def __init__(self, policy: LoadedModel, config: InferenceConfig, work: WorkDone) -> None:
+        self._policy = policy
+        self._config = config
+        self._work = work
+        self._tree = PrefixTree(config.cache_tokens)
+        self._store = SlotStore(config.cache_tokens)
+        self._cursors: dict[Job, Cursor] = {}
+
+    def step(self, jobs: Sequence[Job], version: int) -> None:
+        jobs = jobs[: self._config.max_batch_requests]
+        for _ in range(_CATCH_UP_ROUNDS):
+            ready = [job for job in jobs if not job.future.done() and self._is_cached(job, version)]
+            if not ready:
+                break
+            self._answer(ready, version)
+        tokens, chains, ready = self._schedule(jobs, version)
+        if tokens:
+            self._forward(tokens, chains)
+        self._answer(ready, version)
+
+    def release(self, job: Job) -> None:
+        if job in self._cursors:
+            self._tree.close(self._cursors.pop(job))
+
+    def weights_changed(self) -> None:
+        for job, cursor in list(self._cursors.items()):
+            if isinstance(job, ScoreJob) or not cursor.slots:
+                self.release(job)
+        self._tree.start_over()
+
+    def _is_cached(self, job: Job, version: int) -> bool:
+        """Moves the job's cursor over all that the tree holds for it, and says whether that is everything."""
+        if job not in self._cursors:
+            self._cursors[job] = self._tree.open(version)
+        cursor = self._cursors[job]
+        self._tree.follow(cursor, job.tokens)
+        return len(cursor.slots) == len(job.tokens)
+
+    def _schedule(self, jobs: Sequence[Job], version: int) -> tuple[list[int], list[Chain], list[Job]]:
+        """The next pass's tokens and chains, and the jobs that it leaves with nothing more to read.
+
+        Tokens enter the tree here, before they are computed, so a later job finds those of an earlier one.
+        """
+        tokens: list[int] = []
+        chains: list[Chain] = []
+        ready: list[Job] = []
+        waiting = [job for job in reversed(jobs) if not job.future.done()]
+        while waiting:
+            job = waiting.pop()
+            if not self._is_cached(job, version):
+                cursor, first_row = self._cursors[job], len(tokens)
+                start = len(cursor.slots)
+                for token in job.tokens[start : start + self._config.max_batch_tokens - first_row]:
+                    if not self._grow(cursor, token, younger=waiting):
+                        break
+                    tokens.append(token)
+                if len(tokens) > first_row:
+                    chains.append(Chain(np.array(cursor.slots), range(first_row, len(tokens))))
+                if len(cursor.slots) < len(job.tokens):
+                    continue
+            ready.append(job)
+        return tokens, chains, ready
+
+    def _grow(self, cursor: Cursor, token: int, younger: list[Job]) -> bool:
+        """A full cache takes room from the youngest job, which later computes again what it lost.
+
+        Any one sequence fits in the cache, so the oldest job always advances.
+        """
+        while not self._tree.grow(cursor, token):
+            if not younger:
+                return False
+            self.release(younger.pop(0))
+            self._work.preemptions += 1
+        return True
+
+    def _forward(self, tokens: list[int], chains: list[Chain]) -> None:
+        positions = [p for chain in chains for p in range(len(chain.slots) - len(chain.rows), len(chain.slots))]
+        attend = CachedAttention(self._store, chains, self._policy.device)
+        hidden = self._policy.hidden_states(self._tensor(tokens), self._tensor(positions), attend)
+        self._store.write("hidden", attend.new_slots, hidden)
+        self._work.passes += 1
+        self._work.tokens += len(tokens)
+
+    def _answer(self, jobs: list[Job], version: int) -> None:
+        generating: defaultdict[Distribution, list[GenerateJob]] = defaultdict(list)
+        scoring: defaultdict[float, list[ScoreJob]] = defaultdict(list)
+        for job in jobs:
+            if isinstance(job, GenerateJob):
+                generating[job.distribution].append(job)
+            elif isinstance(job, ScoreJob):
+                scoring[job.temperature].append(job)
+        if generating:
+            self._sample(generating, version)
+        for temperature, alike in scoring.items():
+            self._score(alike, temperature, version)
+
+    def _sample(self, generating: dict[Distribution, list[GenerateJob]], version: int) -> None:
+        last_slot = {job: self._cursors[job].slots[-1] for jobs in generating.values() for job in jobs}
+        row_of = _numbered(list(last_slot.values()))
+        logits = self._logits(self._tensor(list(row_of)))
+        for distribution, jobs in generating.items():
+            own_row_of = _numbered([last_slot[job] for job in jobs])
+            own_logits = logits if len(generating) == 1 else logits[[row_of[slot] for slot in own_row_of]]
+            rows = [own_row_of[last_slot[job]] for job in jobs]
+            drawn = sample(own_logits, distribution, rows, [job.random for job in jobs])
+            for job, (token, logprob) in zip(jobs, drawn, strict=True):
+                job.add(token, logprob, (self._cursors[job].version, version))
+
+    def _score(self, jobs: list[ScoreJob], temperature: float, version: int) -> None:
+        slots, rows = torch.tensor([s for job in jobs for s in self._cursors[job].slots]).unique(return_inverse=True)
+        targets = torch.tensor([target for job in jobs for target in job.targets])
+        logprobs = score(lambda chunk: self._logits(slots[chunk].to(self._policy.device)), rows, targets, temperature)
+        for job, end in zip(jobs, accumulate(len(job.targets) for job in jobs), strict=True):
+            job.finish(logprobs[end - len(job.targets) : end], version)
+
+    def _logits(self, slots: Tensor) -> Tensor:
+        self._work.logit_rows += len(slots)
+        return self._policy.logits(self._store.read("hidden", slots))
+
+    def _tensor(self, values: list[int]) -> Tensor:
+        return torch.tensor(values, device=self._policy.device)
+
+
+def _numbered(slots: list[int]) -> dict[int, int]:
+    return {slot: number for number, slot in enumerate(dict.fromkeys(slots))}

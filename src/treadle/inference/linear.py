@@ -1,0 +1,81 @@
+"""Faster linear layers for the few rows of a decode step on a CPU.
+
+At such sizes, equal ways of writing a matrix product differ in speed by up to two times, and which wins depends on
+the processor. So each is timed on the engine's real work, and the fastest is kept.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import replace
+from statistics import median
+
+import torch
+from torch import Tensor, nn
+
+from treadle.models.loading import LoadedModel
+
+_Product = Callable[[Tensor, Tensor], Tensor]
+
+_MAX_TUNED_ROWS = 63
+_TRIALS = 5
+_STRIP = 32
+
+
+def with_tuned_products(policy: LoadedModel) -> LoadedModel:
+    """A second tree of modules over the very same weights. The original, which a trainer may use, is untouched."""
+    if policy.device.type != "cpu":
+        return policy
+    module = policy.module
+    contests: defaultdict[tuple[torch.Size, int], _Contest] = defaultdict(_Contest)
+    substitutes = {id(shared): shared for shared in (*module.parameters(), *module.buffers(), module.config)}
+    for layer in module.modules():
+        if type(layer) is nn.Linear and layer.out_features % _STRIP == 0:
+            substitutes[id(layer)] = _TunedLinear(layer, contests)
+    return replace(policy, module=deepcopy(module, substitutes))
+
+
+def _weight_first(rows: Tensor, weight: Tensor) -> Tensor:
+    return (weight @ rows.T.contiguous()).T.contiguous()
+
+
+def _in_strips(rows: Tensor, weight: Tensor) -> Tensor:
+    """Strips of the weight are small enough to be multiplied where they lie, without being packed first."""
+    strips = weight.unflatten(0, (-1, _STRIP))
+    return torch.bmm(rows.expand(len(strips), -1, -1), strips.mT).transpose(0, 1).flatten(1)
+
+
+PRODUCTS: tuple[_Product, ...] = (nn.functional.linear, _weight_first, _in_strips)
+
+
+class _Contest:
+    """For one shape of weight and about one number of rows."""
+
+    def __init__(self) -> None:
+        self._seconds: dict[_Product, list[float]] = {product: [] for product in PRODUCTS}
+        self.multiply: _Product = self._try_next
+
+    def _try_next(self, rows: Tensor, weight: Tensor) -> Tensor:
+        product = min(self._seconds, key=lambda product: len(self._seconds[product]))
+        began = time.perf_counter()
+        result = product(rows, weight)
+        self._seconds[product].append(time.perf_counter() - began)
+        if all(len(seconds) == _TRIALS for seconds in self._seconds.values()):
+            self.multiply = min(self._seconds, key=lambda product: median(self._seconds[product]))
+        return result
+
+
+class _TunedLinear(nn.Linear):
+    def __init__(self, layer: nn.Linear, contests: dict[tuple[torch.Size, int], _Contest]) -> None:
+        super().__init__(layer.in_features, layer.out_features, device="meta")
+        self.weight, self.bias = layer.weight, layer.bias
+        self._contests = contests
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight, bias = self.weight, self.bias
+        count = input.numel() // self.in_features
+        if not 0 < count <= _MAX_TUNED_ROWS:
+            return nn.functional.linear(input, weight, bias)
+        output = self._contests[weight.shape, count.bit_length()].multiply(input.reshape(count, -1), weight)
+        return (output if bias is None else output + bias).view(*input.shape[:-1], -1)

@@ -1,0 +1,49 @@
+"""One sequence at a time through the model's own forward pass and cache, for models that cannot share prefixes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle.inference.jobs import GenerateJob, Job, ScoreJob, WorkDone
+from treadle.inference.sampling import sample, score
+from treadle.models.loading import LoadedModel
+
+_CACHE_ARGUMENTS = ("past_key_values", "cache_params")
+
+
+class PlainRunner:
+    def __init__(self, policy: LoadedModel, work: WorkDone) -> None:
+        self._policy = policy
+        self._work = work
+        self._current: Job | None = None
+        self._cache: dict[str, Any] = {}
+
+    def step(self, jobs: Sequence[Job], version: int) -> None:
+        job = self._current = jobs[0]
+        if isinstance(job, ScoreJob):
+            logits = self._forward(job.tokens, use_cache=False).logits[0]
+            rows = torch.arange(len(job.targets))
+            job.finish(score(lambda chunk: logits[chunk], rows, torch.tensor(job.targets), job.temperature), version)
+        elif isinstance(job, GenerateJob):
+            unread = job.tokens[-1:] if self._cache else job.tokens
+            output = self._forward(unread, use_cache=True, logits_to_keep=1, **self._cache)
+            self._cache = {name: output[name] for name in _CACHE_ARGUMENTS if name in output}
+            [(token, logprob)] = sample(output.logits[0, -1:], job.distribution, [0], [job.random])
+            job.add(token, logprob, (version, version))
+
+    def release(self, job: Job) -> None:
+        if job is self._current:
+            self._current, self._cache = None, {}
+
+    def weights_changed(self) -> None:
+        """Nothing outlives the generation in progress, which goes on."""
+
+    def _forward(self, tokens: list[int], **arguments: Any) -> Any:
+        input_ids: Tensor = torch.tensor([tokens], device=self._policy.device)
+        output = self._policy.module(input_ids=input_ids, **arguments)
+        self._work.passes += 1
+        self._work.tokens += len(tokens)
+        self._work.logit_rows += output.logits.shape[1]
+        return output

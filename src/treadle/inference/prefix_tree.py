@@ -1,0 +1,91 @@
+"""Which tokens the cache holds, and in which slots. Bookkeeping only: no tensors."""
+
+from array import array
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(slots=True, eq=False)
+class _Entry:
+    """One token in one context. Its path from the root is that context."""
+
+    token: int = -1
+    slot: int = -1
+    parent: "_Entry | None" = None
+    children: "dict[int, _Entry]" = field(default_factory=dict)
+    cursors: int = 0
+
+    @property
+    def is_evictable(self) -> bool:
+        return self.parent is not None and not self.children and not self.cursors
+
+
+@dataclass(slots=True, eq=False)
+class Cursor:
+    """How much of one sequence is in the tree. Nothing on its path is evicted until it is closed."""
+
+    tip: _Entry
+    version: int
+    """The weights that served when it was opened: the oldest that anything on its path can come from."""
+    slots: "array[int]" = field(default_factory=lambda: array("q"))
+
+
+class PrefixTree:
+    """A trie of at most `capacity` tokens. Room is made by evicting unused leaves, longest unused first."""
+
+    def __init__(self, capacity: int) -> None:
+        self._root = _Entry()
+        # A stack, so that memory is reused before more is touched.
+        self._free = list(reversed(range(capacity)))
+        self._evictable: OrderedDict[_Entry, None] = OrderedDict()
+
+    def open(self, version: int) -> Cursor:
+        self._root.cursors += 1
+        return Cursor(self._root, version)
+
+    def close(self, cursor: Cursor) -> None:
+        cursor.tip.cursors -= 1
+        if cursor.tip.is_evictable:
+            self._evictable[cursor.tip] = None
+
+    def follow(self, cursor: Cursor, tokens: Sequence[int]) -> None:
+        """Moves the cursor over as much of its sequence as the tree already holds."""
+        entry, slots = cursor.tip, cursor.slots
+        while len(slots) < len(tokens) and (child := entry.children.get(tokens[len(slots)])):
+            entry = child
+            slots.append(entry.slot)
+        self._move(cursor, entry)
+
+    def grow(self, cursor: Cursor, token: int) -> bool:
+        """Gives a slot to a token that `follow` did not find, for the caller to fill. False if all are in use."""
+        if not self._free:
+            if not self._evictable:
+                return False
+            self._evict()
+        entry = cursor.tip.children[token] = _Entry(token, self._free.pop(), cursor.tip)
+        cursor.slots.append(entry.slot)
+        self._move(cursor, entry)
+        return True
+
+    def start_over(self) -> None:
+        """Cursors opened from now on find an empty tree. Those already open keep their paths and can grow them."""
+        self._root = _Entry()
+        while self._evictable:
+            self._evict()
+
+    def _move(self, cursor: Cursor, entry: _Entry) -> None:
+        cursor.tip.cursors -= 1
+        cursor.tip = entry
+        entry.cursors += 1
+        self._evictable.pop(entry, None)
+
+    def _evict(self) -> None:
+        entry, _ = self._evictable.popitem(last=False)
+        self._free.append(entry.slot)
+        parent = entry.parent
+        assert parent is not None
+        del parent.children[entry.token]
+        if parent.is_evictable:
+            self._evictable[parent] = None
+            self._evictable.move_to_end(parent, last=False)

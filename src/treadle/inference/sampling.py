@@ -1,0 +1,94 @@
+"""From logits to tokens and their logprobs."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from treadle.core.codec import Floats
+from treadle.core.errors import RunError
+
+_BLOCK = 256
+_USUAL_NUCLEUS = 512
+_SCORED_ROWS = 256
+
+
+class Distribution(NamedTuple):
+    temperature: float
+    top_k: int | None
+    top_p: float | None
+
+
+def sample(
+    logits: Tensor, distribution: Distribution, rows: Sequence[int], randoms: Sequence[np.random.Generator]
+) -> list[tuple[int, float]]:
+    """A token and its logprob for each pair of a row of `logits` and a generator. Rows may repeat.
+
+    It draws a block of the vocabulary and then a token within it, each by the Gumbel-max trick. That takes a few
+    hundred random numbers, not one for every token. And unlike a search of cumulative probabilities, it is almost
+    never swayed by the rounding that differs from one batch to another, so a seed means the same in any batch.
+    """
+    if distribution.temperature == 0:
+        peaks, best = logits.max(-1)
+        _require_finite(peaks)
+        return [(token, 0.0) for token in best[list(rows)].tolist()]
+
+    weights = _truncate(_scale(logits, distribution.temperature).softmax(-1), distribution)
+    if missing := -weights.shape[1] % _BLOCK:
+        weights = pad(weights, (0, missing))
+    blocks = weights.view(len(weights), -1, _BLOCK)
+    masses = blocks.sum(-1)[list(rows)].cpu().double()
+    _require_finite(masses)
+    noise = torch.from_numpy(np.stack([random.gumbel(size=_BLOCK + masses.shape[1]) for random in randoms]))
+    block = (masses.log() + noise[:, _BLOCK:]).argmax(-1)
+    within = blocks[list(rows), block].cpu().double().log()
+    offset = (within + noise[:, :_BLOCK]).argmax(-1)
+    logprobs = within.gather(1, offset[:, None])[:, 0] - masses.sum(-1).log()
+    return list(zip((block * _BLOCK + offset).tolist(), logprobs.tolist(), strict=True))
+
+
+def score(logits_of: Callable[[slice], Tensor], rows: Tensor, targets: Tensor, temperature: float) -> Floats:
+    """The logprob of each target under its row of logits. Rows may repeat, and are computed a few at a time."""
+    logprobs = torch.empty(len(targets))
+    for start in range(0, int(rows.max()) + 1, _SCORED_ROWS):
+        chunk = _scale(logits_of(slice(start, start + _SCORED_ROWS)), temperature).log_softmax(-1)
+        _require_finite(chunk.amax(-1))
+        here = (rows >= start) & (rows < start + _SCORED_ROWS)
+        logprobs[here] = chunk[rows[here] - start, targets[here]].cpu()
+    return logprobs.numpy()
+
+
+def _scale(logits: Tensor, temperature: float) -> Tensor:
+    logits = logits.float()
+    if temperature == 1:
+        return logits
+    # Shifted first, so that a temperature close to 0 overflows nothing.
+    return (logits - logits.amax(-1, keepdim=True)).div_(max(temperature, torch.finfo(torch.float32).tiny))
+
+
+def _truncate(probabilities: Tensor, distribution: Distribution) -> Tensor:
+    """Zeroes what top-k and then top-p exclude, without normalising again. Ties with the last token kept are kept."""
+    vocabulary = probabilities.shape[1]
+    top_k, top_p = min(distribution.top_k or vocabulary, vocabulary), distribution.top_p or 1
+    if top_k == vocabulary and top_p == 1:
+        return probabilities
+    if top_k < vocabulary:
+        likeliest = probabilities.topk(top_k).values
+        wanted = top_p * likeliest.sum(-1, keepdim=True)
+    else:
+        likeliest = probabilities.topk(min(_USUAL_NUCLEUS, vocabulary)).values
+        wanted = likeliest.new_tensor(top_p)
+        if (likeliest.sum(-1) < wanted).any():
+            likeliest = probabilities.sort(descending=True).values
+    if top_p < 1:
+        last = (likeliest.cumsum(-1)[:, :-1] < wanted).sum(-1, keepdim=True)
+        likeliest = likeliest.gather(1, last)
+    return probabilities.masked_fill_(probabilities < likeliest[:, -1:], 0)
+
+
+def _require_finite(values: Tensor) -> None:
+    if not values.isfinite().all():
+        raise RunError("the model's logits are not finite; its weights may have diverged")
