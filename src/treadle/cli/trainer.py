@@ -1,0 +1,54 @@
+"""`treadle trainer`: the trainer's process, which by default also hosts the engine on the same weights."""
+
+import asyncio
+import logging
+from contextlib import AsyncExitStack, nullcontext
+from typing import TYPE_CHECKING
+
+from treadle.cli.roles import RoleArgs, load_role
+from treadle.core.errors import UsageError, require_extra
+from treadle.core.processes import run_async
+from treadle.launch.config import RunConfig
+
+if TYPE_CHECKING:
+    from treadle.trainer.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+def main(argv: list[str]) -> None:
+    config, args = load_role(argv)
+    require_extra("train", "torch", "Training")
+    run_async(_serve(_build_trainer(config, args), config, args))
+
+
+def _build_trainer(config: RunConfig, args: RoleArgs) -> "Trainer":
+    from treadle.models.loading import load_model
+    from treadle.trainer.trainer import Trainer
+
+    model = load_model(config.model)
+    if config.seq_len > model.max_seq_len:
+        raise UsageError(f"--seq-len is {config.seq_len}, but {model.name} takes at most {model.max_seq_len} tokens")
+    trainer = Trainer(model, config.trainer, max_steps=config.max_steps, seq_len=config.seq_len)
+    if args.checkpoint:
+        trainer.load_checkpoint(args.checkpoint)
+    return trainer
+
+
+async def _serve(trainer: "Trainer", config: RunConfig, args: RoleArgs) -> None:
+    from treadle.inference.engine import Engine
+    from treadle.inference.server import serve_engine
+    from treadle.trainer.server import serve_trainer
+    from treadle.trainer.trainer import Updating
+
+    async with AsyncExitStack() as stack:
+        updating: Updating = nullcontext
+        if args.engine_port is not None:
+            engine = Engine(trainer.model, config.inference, version=trainer.last_step, max_seq_len=config.seq_len)
+            stack.callback(engine.close)
+            url = await stack.enter_async_context(serve_engine(engine, config.inference.host, args.engine_port))
+            logger.info("the engine serves the trainer's weights at %s", url)
+            updating = engine.updating
+        url = await stack.enter_async_context(serve_trainer(trainer, args.port or 0, updating))
+        logger.info("the trainer is at step %d, at %s", trainer.last_step, url)
+        await asyncio.Event().wait()

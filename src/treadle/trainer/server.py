@@ -1,0 +1,88 @@
+"""The trainer's HTTP service. Work runs on one thread of its own, so a shared engine keeps serving meanwhile."""
+
+import asyncio
+import hmac
+import logging
+import os
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from treadle.core.codec import from_wire, to_wire
+from treadle.core.errors import TreadleError, UsageError
+from treadle.orchestrator import trainer_api as api
+from treadle.trainer.trainer import Trainer, Updating
+
+logger = logging.getLogger(__name__)
+
+_HOST = "127.0.0.1"
+
+
+@asynccontextmanager
+async def serve_trainer(trainer: Trainer, port: int, updating: Updating = nullcontext) -> AsyncIterator[str]:
+    """Yields the base URL. Port 0 is any free one."""
+    model = trainer.model
+    routes: dict[str, tuple[Any, Callable[[Any], object]]] = {
+        api.INFO_ROUTE: (None, lambda _: trainer.info()),
+        api.STEP_ROUTE: (api.StepRequest, lambda request: trainer.step(request, updating)),
+        api.SCORE_ROUTE: (api.ProbeRequest, lambda probe: trainer.score(probe.token_ids, probe.temperature)),
+        api.CHECKPOINT_ROUTE: (api.SaveRequest, lambda save: trainer.save_checkpoint(Path(save.folder))),
+        api.EXPORT_ROUTE: (api.SaveRequest, lambda save: model.save(Path(save.folder), with_tokenizer=True)),
+        api.PUBLISH_ROUTE: (api.SaveRequest, lambda save: model.save(Path(save.folder), with_tokenizer=False)),
+    }
+    # A batch is as large as the config makes it, so bodies have no limit.
+    app = web.Application(client_max_size=0, middlewares=[_admit, _report_failures])
+    runner = web.AppRunner(app, access_log=None)
+    with ThreadPoolExecutor(1, thread_name_prefix="trainer") as thread:
+        for route, (request_type, work) in routes.items():
+            app.router.add_post(route, _handler(request_type, work, thread))
+        await runner.setup()
+        try:
+            try:
+                await web.TCPSite(runner, _HOST, port).start()
+            except OSError as error:
+                raise UsageError(f"the trainer cannot listen on port {port}: {error.strerror}") from None
+            yield f"http://{_HOST}:{runner.addresses[0][1]}"
+        finally:
+            await runner.cleanup()
+
+
+def _handler(request_type: Any, work: Callable[[Any], object], thread: ThreadPoolExecutor) -> Handler:
+    async def handle(request: web.Request) -> web.Response:
+        body = from_wire(await request.read(), request_type)
+        reply = await asyncio.get_running_loop().run_in_executor(thread, work, body)
+        return web.Response(body=to_wire(reply), content_type=api.CONTENT_TYPE)
+
+    return handle
+
+
+@web.middleware
+async def _admit(request: web.Request, handler: Handler) -> web.StreamResponse:
+    token = os.environ.get("TREADLE_TOKEN")
+    given = request.headers.get("Authorization", "").encode(errors="replace")
+    if token and not hmac.compare_digest(given, f"Bearer {token}".encode(errors="replace")):
+        return web.Response(status=401, text="TREADLE_TOKEN is missing or is not the trainer's")
+    # A web page cannot send this type to another origin, so it cannot make the trainer write files.
+    if request.content_type != api.CONTENT_TYPE:
+        return web.Response(status=415, text=f"requests are {api.CONTENT_TYPE}")
+    return await handler(request)
+
+
+@web.middleware
+async def _report_failures(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except web.HTTPException:
+        raise
+    except (UsageError, msgspec.DecodeError) as error:
+        return web.Response(status=400, text=str(error))
+    except Exception as error:
+        logger.exception("%s failed", request.path)
+        message = str(error) if isinstance(error, TreadleError) else f"{type(error).__name__}: {error}"
+        return web.Response(status=500, text=message)
