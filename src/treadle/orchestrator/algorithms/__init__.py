@@ -1,0 +1,1 @@
+"""Algorithms turn episodes into per-token streams: advantages, loss weights and reference logprobs."""

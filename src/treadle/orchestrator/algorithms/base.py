@@ -1,0 +1,169 @@
+"""The base of every algorithm."""
+
+import asyncio
+import inspect
+import traceback
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from treadle.clients.config import Policy, RendererConfig
+from treadle.clients.errors import FatalModelError, ModelError
+from treadle.core.episode import Episode
+from treadle.core.errors import RunError, TreadleError
+from treadle.core.trace import Failure, Trace
+from treadle.orchestrator.algorithms.config import AlgorithmConfig
+
+if TYPE_CHECKING:
+    from treadle.clients.engine import EngineClient
+
+ReplyValues = float | Sequence[Any] | np.ndarray
+"""One number for a whole trace, or one entry for each turn: a number, or a number for each sampled token."""
+
+
+@dataclass(frozen=True)
+class AlgorithmContext:
+    model: str
+    """The policy's name, by which its tokenizer loads."""
+    renderer: RendererConfig
+    seq_len: int
+    engine: "EngineClient"
+    """The live policy."""
+    agents: Sequence[str] = ()
+    """The names of the source's agents, where they are known."""
+
+
+class Algorithm:
+    """Override `on_episode`, `on_group` or both, sync or async. Each training source has its own instance."""
+
+    Config: ClassVar[Any] = AlgorithmConfig
+    is_on_policy: bool = True
+    """False when another model plays the episodes, which then never go stale."""
+    needs_group: bool = False
+    """It compares a task's episodes, so a group of one teaches nothing."""
+
+    def __init__(self, config: AlgorithmConfig) -> None:
+        self.config: Any = config
+
+    async def start(self, context: AlgorithmContext) -> None:
+        """Runs before the first episode is dispatched."""
+
+    async def close(self) -> None:
+        """Runs last, also when `start` failed or never ran."""
+
+    def sampling_policy(self, policy: Policy) -> Policy:
+        """Whom training episodes are sampled from."""
+        return policy
+
+    def on_episode(self, episode: Episode) -> Any:
+        """Sees each episode that did not fail. A `ModelError` raised here fails that episode alone."""
+
+    def on_group(self, episodes: list[Episode]) -> Any:
+        """Then sees those episodes of one task together. There is at least one."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """JSON data for the checkpoint."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Takes back what `state_dict` gave, on resuming."""
+
+    @staticmethod
+    def traces_by_agent(episodes: Iterable[Episode]) -> dict[str, list[Trace]]:
+        """The trainable traces."""
+        found: dict[str, list[Trace]] = {}
+        for episode in episodes:
+            for trace in episode.traces:
+                if trace.trainable:
+                    found.setdefault(trace.agent, []).append(trace)
+        return found
+
+    @staticmethod
+    def set_advantage(trace: Trace, advantage: ReplyValues, weight: ReplyValues = 1.0) -> None:
+        """Puts the `rl` loss on the trace's replies."""
+        _write_on_replies(trace, advantages=advantage, rl_weights=weight)
+
+    @staticmethod
+    def set_ce_weight(trace: Trace, weight: ReplyValues = 1.0) -> None:
+        """Puts the `ce` loss on the trace's replies."""
+        _write_on_replies(trace, ce_weights=weight)
+
+    @staticmethod
+    def set_reference(trace: Trace, logprobs: ReplyValues, weight: ReplyValues = 1.0) -> None:
+        """Puts the `ref_kl` loss on the trace's replies. `logprobs` are the reference's, at temperature 1."""
+        _write_on_replies(trace, ref_logprobs=logprobs, ref_kl_weights=weight)
+
+    async def assign(self, episodes: Sequence[Episode]) -> None:
+        """Runs both hooks on one group. An episode may have failed afterwards that had not before."""
+        try:
+            await asyncio.gather(*(self._assign_episode(episode) for episode in episodes if not episode.failure))
+            if scored := [episode for episode in episodes if not episode.failure]:
+                await _result_of(self.on_group(scored))
+        except TreadleError:
+            raise
+        except Exception as error:
+            raise plugin_error(f"the algorithm {self.config.type}", error) from error
+
+    async def _assign_episode(self, episode: Episode) -> None:
+        try:
+            await _result_of(self.on_episode(episode))
+        except FatalModelError:
+            raise
+        except ModelError as error:
+            episode.error = Failure.of(error)
+
+
+def from_function(function: Callable[[list[Trace]], Any]) -> type[Algorithm]:
+    """`function` takes one agent's traces in a group, and returns an advantage for each."""
+
+    class FunctionAlgorithm(Algorithm):
+        async def on_group(self, episodes: list[Episode]) -> None:
+            for traces in self.traces_by_agent(episodes).values():
+                returned = await _result_of(function(list(traces)))
+                advantages = list(returned) if isinstance(returned, Iterable) else []
+                if len(advantages) != len(traces) or isinstance(returned, dict):
+                    raise RunError(
+                        f"the algorithm {self.config.type} must return a list with one advantage for each of "
+                        f"its {len(traces)} traces, but returned {returned!r}"
+                    )
+                for trace, advantage in zip(traces, advantages, strict=True):
+                    self.set_advantage(trace, advantage)
+
+    return FunctionAlgorithm
+
+
+def plugin_error(plugin: str, error: Exception) -> RunError:
+    """Says where in the user's own code an exception arose."""
+    places = (
+        f" ({frame.f_code.co_filename}, line {line})"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if not frame.f_globals.get("__name__", "").startswith("treadle.")
+    )
+    return RunError(f"{plugin} failed: {type(error).__name__}: {error}{next(places, '')}")
+
+
+def _write_on_replies(trace: Trace, **streams: Any) -> None:
+    """Touches sampled tokens alone, so never a prompt, a fork's copy of a reply, or an untrainable agent."""
+    if not trace.trainable:
+        return
+    replies = trace.reply_nodes
+    for name, values in streams.items():
+        per_turn = list(values) if isinstance(values, Sequence) or np.ndim(values) else [values] * len(replies)
+        if len(per_turn) != len(replies):
+            raise ValueError(f"got {name} for {len(per_turn)} turns, but the trace has {len(replies)}")
+        for node, value in zip(replies, per_turn, strict=True):
+            if node.mask is None:
+                raise ValueError(f"the replies of {trace.agent!r} have no recorded tokens, so they cannot be trained")
+            if np.shape(value) not in ((), (node.mask.sum(),)):
+                raise ValueError(f"got {np.size(value)} {name} for a reply of {node.mask.sum()} sampled tokens")
+            stream = np.zeros(node.num_tokens, np.float32)
+            stream[node.mask] = np.asarray(value, np.float32)
+            if not np.isfinite(stream).all():
+                raise ValueError(f"{name} must be finite numbers, got {value!r}")
+            setattr(node, name, stream)
+
+
+async def _result_of(returned: Any) -> Any:
+    return await returned if inspect.isawaitable(returned) else returned

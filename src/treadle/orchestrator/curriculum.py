@@ -1,0 +1,47 @@
+"""Skips the tasks that were too easy or too hard when they were last played."""
+
+import math
+import random
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+from treadle.core.seeds import derive_seed
+from treadle.orchestrator.curriculum_config import CurriculumConfig
+
+
+class Curriculum:
+    def __init__(self, config: CurriculumConfig, seed: int) -> None:
+        self._config = config
+        self._seed = seed
+        self._easy: set[int] = set()
+        self._hard: set[int] = set()
+
+    def observe(self, task_idx: int, rewards: Sequence[float | None]) -> None:
+        """Takes one group's rewards. A failed episode's None says nothing about difficulty."""
+        scored = [reward for reward in rewards if reward is not None]
+        if not scored:
+            return
+        mean, easy, hard = fmean(scored), self._config.easy_threshold, self._config.hard_threshold
+        self._easy.discard(task_idx)
+        self._hard.discard(task_idx)
+        if easy is not None and (mean > easy or math.isclose(mean, easy)):
+            self._easy.add(task_idx)
+        elif hard is not None and (mean < hard or math.isclose(mean, hard)):
+            self._hard.add(task_idx)
+
+    def admits(self, task_idx: int, epoch: int) -> bool:
+        """Draws from no shared generator, so a resumed run decides as the first would have."""
+        if task_idx not in self._easy and task_idx not in self._hard:
+            return True
+        draw = random.Random(derive_seed(self._seed, "curriculum", task_idx, epoch)).random()
+        return draw < self._config.revisit_probability
+
+    def metrics(self) -> dict[str, float]:
+        return {"easy_tasks": len(self._easy), "hard_tasks": len(self._hard)}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"easy": sorted(self._easy), "hard": sorted(self._hard)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._easy, self._hard = set(state["easy"]), set(state["hard"])

@@ -1,0 +1,1 @@
+"""Filters count or drop episodes between the algorithm and the trainer."""

@@ -1,0 +1,66 @@
+"""The base of every filter, and what a drop does to an episode."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from treadle.core.episode import Episode
+from treadle.core.errors import RunError
+from treadle.core.node import Node
+from treadle.orchestrator.algorithms.base import plugin_error
+from treadle.orchestrator.filters.config import FilterConfig
+
+
+class Filter:
+    Config: ClassVar[Any] = FilterConfig
+
+    def __init__(self, config: FilterConfig) -> None:
+        self.config: Any = config
+
+    def flags(self, episode: Episode) -> bool:
+        """Sees an episode that did not fail, with the streams that its algorithm wrote."""
+        raise NotImplementedError("a filter defines flags(episode)")
+
+
+class Verdict(NamedTuple):
+    dropped: bool
+    """The episode has no loss left."""
+    replace: bool
+    """It should not count toward the batch."""
+
+
+def apply_filters(filters: Sequence[Filter], episode: Episode) -> Verdict:
+    """Every filter sees the episode before any drop changes it, so their order does not matter."""
+    flagged = [each.config for each in filters if _flags(each, episode)]
+    episode.filters = [config.type for config in flagged]
+    nodes = trainable_nodes(episode)
+    for loss in {loss for config in flagged if config.action == "drop" for loss in config.losses}:
+        for node in nodes:
+            setattr(node, f"{loss}_weights", None)
+    weights = (each for node in nodes for each in (node.rl_weights, node.ce_weights, node.ref_kl_weights))
+    dropped = not any(each is not None and np.any(each) for each in weights)
+    return Verdict(dropped, replace=dropped and any(config.replace for config in flagged))
+
+
+def trainable_nodes(episode: Episode) -> list[Node]:
+    return [node for trace in episode.traces if trace.trainable for node in trace.nodes]
+
+
+def from_function(function: Callable[[Episode], bool]) -> type[Filter]:
+    class FunctionFilter(Filter):
+        def flags(self, episode: Episode) -> bool:
+            return function(episode)
+
+    return FunctionFilter
+
+
+def _flags(episode_filter: Filter, episode: Episode) -> bool:
+    name = f"the filter {episode_filter.config.type}"
+    try:
+        flagged: object = episode_filter.flags(episode)
+    except Exception as error:
+        raise plugin_error(name, error) from error
+    if not isinstance(flagged, bool | np.bool_):
+        raise RunError(f"{name} must return True or False, and not be async; it returned {flagged!r}")
+    return bool(flagged)

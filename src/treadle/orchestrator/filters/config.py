@@ -1,0 +1,66 @@
+"""The `filters` list, and the settings of the built-in filters."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from treadle.core.config import Config
+from treadle.core.plugins import PluginKind
+
+FILTERS = PluginKind(
+    "filter",
+    "treadle.orchestrator.filters.base:Filter",
+    {
+        "zero_advantage": "treadle.orchestrator.filters.builtin:ZeroAdvantage",
+        "repetition": "treadle.orchestrator.filters.builtin:Repetition",
+        "gibberish": "treadle.orchestrator.filters.builtin:Gibberish",
+    },
+    key="type",
+    wrap_function="treadle.orchestrator.filters.base:from_function",
+)
+
+
+class FilterConfig(Config):
+    type: str
+    """zero_advantage, repetition, gibberish, or the id of your own class or function."""
+    action: Literal["count", "drop"] = "count"
+    """What happens to an episode that it flags."""
+    losses: list[Literal["rl", "ce", "ref_kl"]] = Field(default=["rl"], min_length=1)
+    """The losses that a drop takes away. The others are still trained."""
+    replace: bool = False
+    """Sample more episodes in place of those that a drop leaves with no loss."""
+
+    @model_validator(mode="after")
+    def _check_replace(self) -> Self:
+        if self.replace and self.action != "drop":
+            raise ValueError('replace needs action = "drop"')
+        return self
+
+
+FilterBlock = Annotated[FilterConfig, BeforeValidator(FILTERS.configure)]
+
+
+class ZeroAdvantageConfig(FilterConfig):
+    type: str = "zero_advantage"
+    action: Literal["count", "drop"] = "drop"
+    """What happens to an episode whose advantages are all 0."""
+
+
+class RepetitionConfig(FilterConfig):
+    type: str = "repetition"
+    ngram: int = Field(16, ge=1)
+    """The length, in tokens, of the runs that are compared."""
+    max_repeated: float = Field(0.5, gt=0, lt=1)
+    """Flag a reply in which more than this share of the runs repeat an earlier one."""
+
+
+class GibberishConfig(FilterConfig):
+    type: str = "gibberish"
+    window: int = Field(16, ge=1)
+    """How many sampled tokens in a row are averaged. A shorter reply is never flagged."""
+    min_logprob: float = Field(-6, lt=0)
+    """Flag a reply in which the mean logprob of some window is below this."""
+
+
+def default_filters() -> list[FilterConfig]:
+    return [ZeroAdvantageConfig(), RepetitionConfig(), GibberishConfig()]
