@@ -45,6 +45,8 @@ class RendererConfig(Config):
     """`auto`, `template` (the tokenizer's chat template alone), or a family that the renderers package knows."""
     template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Variables for the chat template, such as enable_thinking."""
+    load_timeout: float = Field(600, gt=0)
+    """Seconds to wait for a tokenizer that is not cached yet."""
 
 
 class Policy(Config):

@@ -26,7 +26,8 @@ def new_node(parent: int | None, message: Message, tools: list[ToolSchema] | Non
 def match_history(trace: Trace, messages: Sequence[Message], tools: list[ToolSchema] | None) -> list[int]:
     """The nodes of the longest start of `messages` that the trace holds.
 
-    Equal replies may have different tokens, so the very same dicts win a tie. After that the newest node does.
+    Equal replies may have different tokens, so a tie goes to the very same dicts, then to a sampled reply
+    over a fork's copy of it, and then to the newest node.
     """
     nodes = trace.nodes
     if not nodes:
@@ -55,7 +56,11 @@ def match_history(trace: Trace, messages: Sequence[Message], tools: list[ToolSch
         if not deeper:
             break
         identical = deeper
-    return trace.path_to(max(identical, key=lambda index: (identical[index], index)))
+
+    def rank(index: int | None) -> tuple[int, bool, int | None]:
+        return identical[index], index is not None and nodes[index].is_reply, index
+
+    return trace.path_to(max(identical, key=rank))
 
 
 def same_message(stored: Message, given: Message) -> bool:

@@ -1,0 +1,146 @@
+"""Lays a conversation out on a trace as tokens: what the trace holds is kept as it is, and the rest is encoded.
+
+The template is only ever compared with itself, as text. If it still writes the conversation up to a sampled reply as
+it did then, the reply's own ids stand for it, however they were spelled or spaced. If not, the trace forks there.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from treadle.clients.history import match_history, new_node, same_message
+from treadle.clients.rendering.renderer import Renderer
+from treadle.clients.rendering.template import TemplateError
+from treadle.core.codec import Floats, Ints
+from treadle.core.messages import Message, ToolSchema, text_of
+from treadle.core.node import Node
+from treadle.core.trace import Trace
+
+_OPENING_MESSAGES = 4  # What a local template may look at from anywhere.
+
+
+@dataclass(frozen=True)
+class Layout:
+    kept: list[int]
+    """The trace's nodes that the prompt starts with."""
+    added: list[tuple[Message, Ints]]
+    generation_prompt: Ints
+
+    def prompt_ids(self, trace: Trace) -> Ints:
+        kept = [ids for index in self.kept if (ids := trace.nodes[index].token_ids) is not None]
+        return np.concatenate([*kept, *(ids for _, ids in self.added), self.generation_prompt])
+
+    def add_to(self, trace: Trace, tools: list[ToolSchema] | None) -> int | None:
+        """Returns the node that the reply will follow."""
+        parent = self.kept[-1] if self.kept else None
+        for message, ids in self.added:
+            parent = _find_or_add(trace, new_node(parent, message, tools), ids)
+        return parent
+
+
+def lay_out(renderer: Renderer, trace: Trace, messages: Sequence[Message], tools: list[ToolSchema] | None) -> Layout:
+    """Changes nothing, so that a prompt can be measured before it is added."""
+    path = match_history(trace, messages, tools)
+    nodes = [trace.nodes[index] for index in path]
+    messages = [*(node.message for node in nodes), *messages[len(path) :]]
+    for at in range(len(nodes) - 1, 0, -1):
+        if not nodes[at].is_reply or nodes[at].token_ids is None:
+            continue
+        shown = _without_middle(messages, at) if renderer.template.is_local else messages
+        left_out = len(messages) - len(shown)
+        text = renderer.template.text(shown, tools, True)
+        if resumed := _resume(renderer, shown[: at - left_out], nodes[at], tools, text):
+            count, offset = resumed
+            return _encode(renderer, path[: count + left_out], shown, tools, text, count, offset)
+    return _encode(renderer, [], messages, tools, renderer.template.text(messages, tools, True), 0, 0)
+
+
+def set_tokens(node: Node, given: Ints, sampled: Ints | None = None, logprobs: Floats | None = None) -> None:
+    node.token_ids = given if sampled is None else np.concatenate([given, sampled])
+    node.mask = np.arange(len(node.token_ids)) >= len(given)
+    node.logprobs = np.zeros(len(node.token_ids), np.float32)
+    if logprobs is not None:
+        node.logprobs[len(given) :] = logprobs
+
+
+def _without_middle(messages: list[Message], reply: int) -> list[Message]:
+    """Leaves out an even number of messages, from one assistant turn to another, well before the reply."""
+    first = next((at for at in range(_OPENING_MESSAGES, reply) if messages[at]["role"] == "assistant"), reply)
+    for last in range(reply - 4, first, -1):
+        if messages[last]["role"] == "assistant" and (last - first) % 2 == 0:
+            return messages[:first] + messages[last:]
+    return messages
+
+
+def _resume(
+    renderer: Renderer, history: list[Message], reply: Node, tools: list[ToolSchema] | None, text: str
+) -> tuple[int, int] | None:
+    """How many messages keep their tokens, and where `text` goes on after them. None if `history` is rewritten."""
+    assert reply.token_ids is not None and reply.mask is not None
+    prompt = renderer.template.text(history, tools, True)
+    written, start, end_token = renderer.split_reply(history, reply.message, tools)
+    if written.startswith(prompt) and text.startswith(written) and _says_it_all(written[start:], reply.message):
+        # The sampled end token stands for the template's. After a reply that was cut, the template's is still due.
+        end = renderer.end_pattern.match(text, len(written)) if reply.finish_reason != "length" else None
+        if end and (end_token or end[0] == renderer.tokenizer.decode(reply.token_ids[-1:])):
+            return len(history) + 1, end.end()
+        return len(history) + 1, len(written)
+    before = prompt.removesuffix(renderer.tokenizer.decode(reply.token_ids[~reply.mask]))
+    return (len(history), len(before)) if before != prompt and text.startswith(before) else None
+
+
+def _says_it_all(written: str, message: Message) -> bool:
+    """Some templates drop reasoning even from the newest reply."""
+    squeezed = "".join(written.split())
+    return all("".join(part.split()) in squeezed for part in (text_of(message), message.get("reasoning_content") or ""))
+
+
+def _encode(
+    renderer: Renderer,
+    kept: list[int],
+    messages: list[Message],
+    tools: list[ToolSchema] | None,
+    text: str,
+    first: int,
+    offset: int,
+) -> Layout:
+    """Encodes `text` from `offset` on, and shares it among `messages[first:]` and the generation prompt."""
+    starts = [offset]
+    for count in range(first + 1, len(messages) + 1):
+        starts.append(_end_of_last(renderer, messages[:count], tools, text, starts[-1]))
+    *pieces, generation_prompt = renderer.tokenizer.encode_pieces(text, starts)
+    return Layout(kept, list(zip(messages[first:], pieces, strict=True)), generation_prompt)
+
+
+def _end_of_last(
+    renderer: Renderer, messages: list[Message], tools: list[ToolSchema] | None, text: str, start: int
+) -> int:
+    """Where the last of `messages`, which begins at `start`, ends in the text of the longer conversation."""
+    try:
+        alone = renderer.template.text(messages, tools, False)
+    except TemplateError:  # Some refuse a conversation with no user message yet.
+        alone = ""
+    # A template may close a conversation, or a run of tool results, with an end token that is not there later.
+    unclosed = alone[: max((end.start() for end in renderer.end_pattern.finditer(alone, start)), default=0)]
+    for candidate in (alone, unclosed):
+        if len(candidate) > start and text.startswith(candidate):
+            return len(candidate)
+    end = renderer.end_pattern.search(text, start + 1)
+    return end.end() + text.startswith("\n", end.end()) if end else start
+
+
+def _find_or_add(trace: Trace, node: Node, ids: Ints) -> int:
+    """Reuses an equal node. One that was recorded without tokens gets them now."""
+    for index in range((node.parent or 0), len(trace.nodes)):
+        other = trace.nodes[index]
+        if other.parent != node.parent or other.is_reply or other.tools != node.tools:
+            continue
+        if same_message(other.message, node.message):
+            if other.token_ids is None:
+                set_tokens(other, ids)
+                return index
+            if np.array_equal(other.token_ids, ids):
+                return index
+    set_tokens(node, ids)
+    return trace.add_node(node)

@@ -1,0 +1,121 @@
+"""Loads a model's renderer from a folder or the hub, without importing torch.
+
+transformers' tokenizer classes import torch, and may tokenize otherwise than the model's tokenizer.json does.
+So they are run once, in a child process, and what they build is cached. This module is also that child.
+"""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import uuid
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from treadle.clients.config import RendererConfig
+from treadle.core.errors import UsageError, require_extra
+
+if TYPE_CHECKING:
+    from treadle.clients.rendering.renderer import Renderer
+
+_CACHE_FORMAT = 1
+_TOKENIZER_FILES = ("*token*", "*vocab*", "merges.txt", "*.model", "chat_template.*", "additional_chat_templates/*")
+
+
+def load_renderer(model: str, config: RendererConfig | None = None) -> "Renderer":
+    """`model` is a folder or a hub id. Raises `UsageError` if it has no usable tokenizer and chat template."""
+    require_extra("tokens", "transformers", "Rendering messages as tokens")
+    from treadle.clients.rendering.renderer import Renderer
+    from treadle.clients.rendering.tokenizer import TokenizerSpec
+
+    config = config or RendererConfig()
+    try:
+        model_config, generation_config = _read_json(model, "config.json"), _read_json(model, "generation_config.json")
+        entry = _cache_entry(model, model_config.get("model_type"))
+        try:
+            spec = msgspec.json.decode(entry.read_bytes(), type=TokenizerSpec)
+        except (OSError, msgspec.DecodeError):
+            built = _build_spec(model) if "torch" in sys.modules else _build_spec_in_child(model, config.load_timeout)
+            spec = msgspec.json.decode(built, type=TokenizerSpec)
+            _store(entry, built)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot load the tokenizer of {model} (a folder or a hub id): {error}") from None
+    end_ids = generation_config.get("eos_token_id", model_config.get("eos_token_id"))
+    return Renderer(model, spec, config, [end_ids] if isinstance(end_ids, int) else end_ids or [])
+
+
+def _find_file(model: str, name: str) -> Path | None:
+    if (folder := Path(model).expanduser()).is_dir():
+        return folder / name if (folder / name).is_file() else None
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        return Path(hf_hub_download(model, name))
+    except EntryNotFoundError:
+        return None
+
+
+def _read_json(model: str, name: str) -> dict[str, Any]:
+    path = _find_file(model, name)
+    try:
+        return dict(json.loads(path.read_bytes())) if path else {}
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{name} is not a JSON object: {error}") from None
+
+
+def _cache_entry(model: str, model_type: str | None) -> Path:
+    """Named after all that the tokenizer is built from, so an entry is never out of date."""
+    settings = _find_file(model, "tokenizer_config.json")
+    if settings is None:
+        raise ValueError("no tokenizer_config.json was found")
+    key = hashlib.blake2b(repr((_CACHE_FORMAT, version("transformers"), model_type)).encode(), digest_size=16)
+    if Path(model).expanduser().is_dir():
+        for path in sorted({path for pattern in _TOKENIZER_FILES for path in settings.parent.glob(pattern)}):
+            if path.is_file():
+                key.update(path.name.encode() + path.read_bytes())
+    else:
+        key.update(settings.parent.name.encode())  # The hub names a snapshot's folder after its commit.
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return cache / "treadle" / "tokenizers" / f"{key.hexdigest()}.json"
+
+
+def _store(entry: Path, spec: bytes) -> None:
+    with suppress(OSError):  # A read-only home costs only time.
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        partial = entry.with_suffix(f".{uuid.uuid4().hex}")
+        partial.write_bytes(spec)
+        partial.replace(entry)
+
+
+def _build_spec(model: str) -> bytes:
+    from transformers import AutoTokenizer
+
+    from treadle.clients.rendering.tokenizer import TokenizerSpec
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(os.fspath(Path(model).expanduser()), trust_remote_code=False)
+        return msgspec.json.encode(TokenizerSpec.of(tokenizer))
+    except Exception as error:  # Damaged files raise anything, down to a bare Exception.
+        raise ValueError(" ".join(str(error).split())) from None
+
+
+def _build_spec_in_child(model: str, timeout: float) -> bytes:
+    command = [sys.executable, "-P", "-m", __name__, model]
+    try:
+        child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout)
+    except subprocess.TimeoutExpired:
+        raise ValueError(f"it took more than {timeout:g} s (the renderer's load_timeout)") from None
+    if child.returncode:
+        last_line = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise ValueError(last_line.removeprefix("ValueError: ") or f"exit status {child.returncode}")
+    return child.stdout.rpartition(b"\n")[2]
+
+
+if __name__ == "__main__":
+    sys.stdout.buffer.write(b"\n" + _build_spec(sys.argv[1]))

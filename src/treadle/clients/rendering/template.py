@@ -1,0 +1,100 @@
+"""A chat template as a function from messages to text, with what it leaves out filled in."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from treadle.clients.errors import ModelError
+from treadle.clients.rendering import tags
+from treadle.clients.rendering.locality import is_local
+from treadle.clients.rendering.tokenizer import TokenizerSpec
+from treadle.core.messages import Message, ToolSchema, text_of
+
+# Made-up conversations show what a template does. Their words are in no template.
+PROBE_QUESTION: Message = {"role": "user", "content": "probe_question"}
+PROBE_ANSWER: Message = {"role": "assistant", "content": "probe_answer"}
+PROBE_TOOL: ToolSchema = {
+    "type": "function",
+    "function": {
+        "name": "probe_tool",
+        "description": "probe_description",
+        "parameters": {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": []},
+    },
+}
+
+
+def probe_call(arguments: Any) -> Message:
+    call = {"id": "probe0000", "type": "function", "function": {"name": "probe_tool", "arguments": arguments}}
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
+class TemplateError(ModelError):
+    """The chat template refuses a conversation."""
+
+
+class ChatTemplate:
+    def __init__(self, spec: TokenizerSpec, variables: dict[str, Any]) -> None:
+        named = spec.chat_template if isinstance(spec.chat_template, dict) else {"default": spec.chat_template or ""}
+        self._source = named.get("default", "")
+        self._tool_source = named.get("tool_use", self._source)
+        self._variables = {**spec.special_tokens, **variables}
+        if PROBE_QUESTION["content"] not in self._render([PROBE_QUESTION], None, True):
+            raise TemplateError("it has no chat template that shows a user's message; use an instruction-tuned model")
+
+        called = self._probe([PROBE_QUESTION, probe_call({"x": "probe_value"})], [PROBE_TOOL])
+        self.has_tools = "probe_description" in called and "probe_value" in called
+        self._takes_raw_arguments = "probe_raw" in self._probe([PROBE_QUESTION, probe_call("probe_raw")], [PROBE_TOOL])
+        self._has_system = "probe_rule" in self._probe([{"role": "system", "content": "probe_rule"}, PROBE_QUESTION])
+        thought = self._probe([PROBE_QUESTION, {**PROBE_ANSWER, "reasoning_content": "probe_thought"}])
+        self._inlines_reasoning = "probe_thought" not in thought and "think>" in self._source
+        self.has_reasoning = "think>" in self._source or "reasoning_content" in self._source
+        self.is_local = is_local(self._source) and is_local(self._tool_source)
+
+    def text(self, messages: Sequence[Message], tools: list[ToolSchema] | None, add_generation_prompt: bool) -> str:
+        if not messages:
+            raise TemplateError("there is no message to reply to")
+        prepared = [self._prepare(message) for message in messages]
+        if not self.has_tools:
+            prepared, tools = tags.spell_out_tools(prepared, tools, self._has_system), None
+        return self._render(prepared, tools, add_generation_prompt)
+
+    def _prepare(self, message: Message) -> Message:
+        """Templates want text for content and a mapping for arguments, and take an empty field for a full one."""
+        content = message.get("content")
+        if isinstance(content, list) and (kinds := {part.get("type") for part in content} - {"text"}):
+            raise TemplateError(f"only text can be rendered as tokens, but a message has a part of type {kinds.pop()}")
+        prepared = {key: value for key, value in message.items() if value} | {"content": text_of(message)}
+        if message["role"] == "developer" and "developer" not in self._source:
+            prepared["role"] = "system"
+        if self._inlines_reasoning and "reasoning_content" in prepared:
+            prepared["content"] = tags.write_reasoning(prepared.pop("reasoning_content"), prepared["content"])
+        if "tool_calls" in prepared:
+            prepared["tool_calls"] = [self._prepare_call(call) for call in prepared["tool_calls"]]
+        return prepared
+
+    def _prepare_call(self, call: dict[str, Any]) -> dict[str, Any]:
+        raw = call["function"].get("arguments") or {}
+        arguments: Any = tags.json_object(raw)
+        if arguments is None:
+            arguments = raw if self._takes_raw_arguments or not self.has_tools else {"arguments": raw}
+        return {**call, "function": {**call["function"], "arguments": arguments}}
+
+    def _probe(self, messages: list[Message], tools: list[ToolSchema] | None = None) -> str:
+        try:
+            return self._render(messages, tools, False)
+        except TemplateError:
+            return ""
+
+    def _render(self, messages: list[Message], tools: list[ToolSchema] | None, add_generation_prompt: bool) -> str:
+        try:
+            texts, _ = render_jinja_template(
+                [messages],
+                tools=tools or None,
+                chat_template=self._tool_source if tools else self._source,
+                add_generation_prompt=add_generation_prompt,
+                **self._variables,
+            )
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise TemplateError(f"the chat template refused the conversation: {error}") from None
+        return str(texts[0])

@@ -1,0 +1,78 @@
+"""Replies from an engine that takes token ids, with the exact tokens recorded on the trace."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from treadle.clients.base import Client, Reply
+from treadle.clients.config import SamplingConfig
+from treadle.clients.engine import EngineClient
+from treadle.clients.errors import ContextLengthError, FatalModelError
+from treadle.clients.rendering.layout import lay_out, set_tokens
+from treadle.clients.rendering.renderer import Renderer
+from treadle.clients.replies import add_reply
+from treadle.clients.token_api import GenerateRequest
+from treadle.core.codec import Ints
+from treadle.core.messages import Message, ToolSchema
+from treadle.core.node import Usage
+from treadle.core.seeds import derive_seed
+from treadle.core.trace import Trace
+
+
+class TokenClient(Client):
+    def __init__(self, engine: EngineClient, renderer: Renderer, seq_len: int | None) -> None:
+        self._engine = engine
+        self._renderer = renderer
+        self._seq_len = seq_len
+
+    async def reply(
+        self,
+        trace: Trace,
+        messages: Sequence[Message],
+        *,
+        tools: list[ToolSchema] | None = None,
+        sampling: SamplingConfig,
+        seed: int | None = None,
+    ) -> Reply | None:
+        if tools:
+            self._renderer.require_tool_calls()
+        layout = lay_out(self._renderer, trace, messages, tools)
+        prompt = layout.prompt_ids(trace)
+        request = self._request(prompt, sampling, None if seed is None else derive_seed(seed, len(trace.nodes)))
+        generation = None
+        try:
+            if self._seq_len is None or len(prompt) < self._seq_len:
+                with suppress(ContextLengthError):
+                    generation = await self._engine.generate(request)
+        finally:
+            if generation is None:  # The trace shows what was asked, but holds only tokens that the model took in.
+                self.record(trace, messages, tools=tools)
+        if generation is None:
+            return None
+        node = add_reply(
+            trace,
+            layout.add_to(trace, tools),
+            self._renderer.parse(layout.generation_prompt, generation.token_ids, tools),
+            was_cut=generation.finish_reason == "length",
+            usage=Usage(len(prompt), len(generation.token_ids)),
+            temperature=request.temperature,
+        )
+        set_tokens(node, layout.generation_prompt, generation.token_ids, generation.logprobs)
+        return Reply(node, generation.versions)
+
+    def _request(self, prompt: Ints, sampling: SamplingConfig, seed: int | None) -> GenerateRequest:
+        if sampling.extra_body:
+            raise FatalModelError(
+                f"sampling.extra_body ({', '.join(sampling.extra_body)}) is for chat APIs, and this run samples "
+                "token ids. Variables for the chat template go in renderer.template_kwargs."
+            )
+        room = None if self._seq_len is None else self._seq_len - len(prompt)
+        return GenerateRequest(
+            model=self._engine.model,
+            prompt_ids=prompt,
+            max_tokens=min(filter(None, (sampling.max_completion_tokens, room)), default=None),
+            temperature=1.0 if sampling.temperature is None else sampling.temperature,
+            top_p=sampling.top_p,
+            top_k=sampling.top_k,
+            seed=seed,
+            stop_token_ids=self._renderer.end_token_ids,
+        )
