@@ -26,6 +26,8 @@ class Load(msgspec.Struct, tag=True):
 
 class Ready(msgspec.Struct, tag=True):
     info: EnvInfo
+    hook_timeout_retries: int
+    """What `env.retries` allows after the one failure that a worker does not live to retry."""
 
 
 class LoadFailed(msgspec.Struct, tag=True):
@@ -37,6 +39,8 @@ class Start(msgspec.Struct, tag=True):
 
     job: int
     request: RunRequest
+    retries: int
+    """Those spent on earlier workers."""
 
 
 class Cancel(msgspec.Struct, tag=True):

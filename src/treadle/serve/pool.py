@@ -16,10 +16,11 @@ from treadle.core.config import Table
 from treadle.core.episode import Episode
 from treadle.core.errors import RunError
 from treadle.core.requests import EnvInfo, RunRequest
+from treadle.core.seeds import derive_seed
 from treadle.core.trace import Failure
 from treadle.serve.config import HostingConfig, StaticPoolConfig
 from treadle.serve.pipe import Cancel, Done, LoadFailed, Ready, Start
-from treadle.serve.vitals import NO_JOB
+from treadle.serve.vitals import NO_JOB, Activity
 from treadle.serve.wire import as_error
 from treadle.serve.worker_process import WorkerProcess
 
@@ -41,6 +42,7 @@ class _Job:
     request: RunRequest
     done: asyncio.Future[Done]
     crashes: int = 0
+    retries: int = 0
     company: float = math.inf
     """The most jobs on its worker, itself included. It shrinks to find the cause of an unexplained crash."""
 
@@ -63,7 +65,7 @@ class _Seat:
         self.jobs[job.id] = job
         self.episodes += len(job.request.slots)
         self.company = min(self.company, job.company)
-        self.worker.pipe.send(Start(job.id, job.request))
+        self.worker.pipe.send(Start(job.id, job.request, job.retries))
 
     def remove(self, job_id: int) -> _Job:
         job = self.jobs.pop(job_id)
@@ -86,6 +88,7 @@ class Pool:
         self._job_ids = itertools.count(NO_JOB + 1)
         self._task_hashes: OrderedDict[int, str] = OrderedDict()
         self._info: EnvInfo | None = None
+        self._hook_timeout_retries = 0
         self._ready = asyncio.Event()
         self._failure: asyncio.Future[NoReturn] = asyncio.get_running_loop().create_future()
         self.episodes = 0
@@ -190,7 +193,8 @@ class Pool:
                 match message:
                     case Done():
                         self._finish(seat.remove(message.job), message)
-                    case Ready(info):
+                    case Ready(info, retries):
+                        self._hook_timeout_retries = retries
                         self._admit(seat, info)
                     case LoadFailed(error):
                         raise as_error(error)
@@ -228,20 +232,34 @@ class Pool:
             for job in jobs:
                 job.company = min(job.company, len(jobs) // 2)
         elif worker.was_overdue and culprit.id == activity.job:
-            self._fail(culprit, Failure("HookTimeout", f"{activity.hook} did not return within {activity.seconds:g} s"))
+            self._charge_timeout(culprit, activity)
         else:
-            culprit.crashes += 1
-            if culprit.crashes >= self._hosting.max_crashes:
-                message = f"it cost {culprit.crashes} workers (serve.max_crashes); the last {worker.fate}"
-                self._fail(culprit, Failure("WorkerCrash", message))
+            self._charge_crash(culprit, worker.fate)
         self._queue.extendleft(reversed(jobs))
         self._dispatch()
+
+    def _charge_timeout(self, job: _Job, activity: Activity) -> None:
+        if job.retries >= self._hook_timeout_retries:
+            message = f"{activity.hook} did not finish in {activity.seconds:g} s (--env.timeout)"
+            self._fail(job, Failure("HookTimeout", message))
+            return
+        job.retries += 1
+        if job.request.seed is not None:
+            job.request = msgspec.structs.replace(job.request, seed=derive_seed(job.request.seed, job.retries))
+
+    def _charge_crash(self, job: _Job, fate: str) -> None:
+        job.crashes += 1
+        if job.crashes >= self._hosting.max_crashes:
+            self._fail(
+                job, Failure("WorkerCrash", f"it cost {job.crashes} workers (serve.max_crashes); the last {fate}")
+            )
 
     def _fail(self, job: _Job, failure: Failure) -> None:
         assert self._info
         index = job.request.task_idx
         episodes = [
-            Episode(env=self._info.name, task_idx=index, slot=slot, error=failure) for slot in job.request.slots
+            Episode(env=self._info.name, task_idx=index, slot=slot, error=failure, retries=job.retries)
+            for slot in job.request.slots
         ]
         self._finish(job, Done(job.id, to_wire(episodes)))
 

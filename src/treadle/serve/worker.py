@@ -17,6 +17,7 @@ from treadle.core.errors import TreadleError
 from treadle.core.processes import run_async, setup_logging
 from treadle.core.trace import Failure
 from treadle.envs.config import type_env
+from treadle.envs.deadlines import HookTimeout
 from treadle.envs.runner import EnvRunner
 from treadle.serve.pipe import Cancel, Done, Load, LoadFailed, Pipe, Ready, Start
 from treadle.serve.vitals import NO_JOB, Vitals
@@ -33,22 +34,21 @@ class Worker:
         self._vitals = vitals
         self._load = load
         self._jobs: dict[int, asyncio.Task[list[Episode]]] = {}
-        self._in_hook = False
 
     async def serve(self) -> None:
         """Runs until the server closes the pipe."""
         async with AsyncExitStack() as stack:
             try:
-                runner = await stack.enter_async_context(
-                    EnvRunner(type_env(self._load.env, ("env",)), watch=self._watch)
-                )
+                config = type_env(self._load.env)
+                runner = await stack.enter_async_context(EnvRunner(config, watch=self._watch))
             except Exception as error:
                 self._pipe.send(LoadFailed(_explain(error)))
                 await anext(self._pipe.messages(), None)
                 return
             stack.push_async_callback(self._cancel_jobs)
             self._beat()
-            self._pipe.send(Ready(runner.info))
+            retries = config.retries.max_retries if config.retries.covers(HookTimeout.__name__) else 0
+            self._pipe.send(Ready(runner.info, retries))
             async for message in self._pipe.messages():
                 if isinstance(message, Start):
                     self._start(runner, message)
@@ -59,9 +59,9 @@ class Worker:
         # The job's task, and every task that it makes, inherits this.
         _current_job.set(start.job)
         task = self._jobs[start.job] = asyncio.create_task(runner.run(start.request))
-        task.add_done_callback(partial(self._report, start.job))
+        task.add_done_callback(partial(self._report, start.job, start.retries))
 
-    def _report(self, job: int, task: asyncio.Task[list[Episode]]) -> None:
+    def _report(self, job: int, retries: int, task: asyncio.Task[list[Episode]]) -> None:
         del self._jobs[job]
         if task.cancelled():
             self._pipe.send(Done(job, error=Failure("RunError", "the episode was cancelled in its worker")))
@@ -69,6 +69,8 @@ class Worker:
             self._pipe.send(Done(job, error=_explain(error)))
         else:
             episodes = task.result()
+            for episode in episodes:
+                episode.retries += retries
             self._pipe.send(Done(job, self._encode(episodes), [e.task_hash for e in episodes if e.task_hash]))
 
     def _encode(self, episodes: list[Episode]) -> bytes:
@@ -96,16 +98,10 @@ class Worker:
 
     @contextmanager
     def _watch(self, hook: str, seconds: float) -> Iterator[None]:
-        """Puts a stretch of user code on record. One inside another counts toward the outer one's deadline."""
-        if self._in_hook:
-            yield
-            return
-        self._in_hook = True
         self._vitals.begin(seconds, _current_job.get(), hook)
         try:
             yield
         finally:
-            self._in_hook = False
             self._vitals.begin(self._load.stall_timeout)
 
     def _beat(self) -> None:
