@@ -1,5 +1,6 @@
 """Checkpoint folders: writing one atomically, finding one, and taking a run back to it."""
 
+import asyncio
 import os
 import re
 import shutil
@@ -15,6 +16,7 @@ from treadle.monitor.directory import RunDirectory
 from treadle.monitor.records import cut_back
 
 CHECKPOINT_FORMAT = 1
+TOKEN_EXPORT = "tokens.jsonl"
 _MANIFEST = "orchestrator.json"
 
 
@@ -23,8 +25,8 @@ class Manifest(msgspec.Struct, kw_only=True):
 
     format: int = CHECKPOINT_FORMAT
     step: int = 0
-    traces_bytes: int = 0
-    metrics_bytes: int = 0
+    sizes: dict[str, int] = msgspec.field(default_factory=dict)
+    """The bytes that each of the run's growing files had, by its name."""
     state: dict[str, Any] = msgspec.field(default_factory=dict)
 
 
@@ -57,7 +59,7 @@ def read_manifest(checkpoint: Path | None) -> Manifest:
 def rewind(run: RunDirectory, checkpoint: Path | None) -> None:
     """Moves aside all that the run wrote after `checkpoint`. Nothing is deleted, and it is safe to repeat."""
     manifest = read_manifest(checkpoint)
-    sizes = {run.traces: manifest.traces_bytes, run.metrics: manifest.metrics_bytes}
+    sizes = {path: manifest.sizes.get(path.name, 0) for path in _growing_files(run)}
     for path, size in sizes.items():
         if size and (not path.exists() or path.stat().st_size < size):
             raise UsageError(f"{path} has lost lines that step {manifest.step} had written; restore it to resume")
@@ -80,24 +82,37 @@ def rewind(run: RunDirectory, checkpoint: Path | None) -> None:
 
 
 async def write_checkpoint(
-    run: RunDirectory, manifest: Manifest, save_trainer: Callable[[Path], Awaitable[None]], keep_last: int | None
+    run: RunDirectory,
+    step: int,
+    state: dict[str, Any],
+    save_trainer: Callable[[Path], Awaitable[None]],
+    keep_last: int | None,
 ) -> None:
     """The folder gets its name only once it is whole and on disk, and only then are older ones deleted."""
-    folder = run.checkpoint(manifest.step)
+    folder = run.checkpoint(step)
+    sizes = {path.name: path.stat().st_size for path in _growing_files(run) if path.exists()}
+    try:
+        manifest = to_json(Manifest(step=step, sizes=sizes, state=state))
+    except TypeError as error:
+        raise RunError(f"cannot write {folder}: an algorithm's state_dict() must be JSON data, but {error}") from None
     partial = folder.with_name(".partial")
     try:
         shutil.rmtree(partial, ignore_errors=True)
         (partial / "trainer").mkdir(parents=True)
         await save_trainer((partial / "trainer").resolve())
-        (partial / _MANIFEST).write_bytes(to_json(manifest))
+        (partial / _MANIFEST).write_bytes(manifest)
         for path in [*partial.rglob("*"), partial]:
-            _sync(path)
+            await asyncio.to_thread(_sync, path)
         partial.rename(folder)
         _sync(run.checkpoints)
         for old in list(_by_step(run.checkpoints).values())[:-keep_last] if keep_last else []:
             shutil.rmtree(old.rename(partial))  # Renamed first, so that half a checkpoint never has a step's name.
     except OSError as error:
         raise RunError(f"cannot write {folder}: {error.strerror}") from None
+
+
+def _growing_files(run: RunDirectory) -> list[Path]:
+    return [run.traces, run.metrics, run.path / TOKEN_EXPORT]
 
 
 def _by_step(parent: Path) -> dict[int, Path]:

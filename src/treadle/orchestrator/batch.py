@@ -1,0 +1,122 @@
+"""One step's batch: groups are graded and filtered as they join it, until it is full."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from treadle.core.codec import Floats
+from treadle.core.episode import Episode, Status
+from treadle.core.errors import RunError
+from treadle.core.samples import Sample, TokenCounts, to_samples
+from treadle.core.trace import Trace
+from treadle.orchestrator.config import OrchestratorConfig
+from treadle.orchestrator.dispatch import Demand
+from treadle.orchestrator.filters.base import Filter, apply_filters
+from treadle.orchestrator.ledger import Ticket
+from treadle.orchestrator.sources import Source
+
+
+class Branch(NamedTuple):
+    episode: Episode
+    trace: Trace
+    sample: Sample
+
+
+class Batch:
+    """Failed and filtered episodes fill it like any other. Stale ones, and those that a filter replaces, do not."""
+
+    def __init__(self, step: int, config: OrchestratorConfig, filters: Sequence[Filter], episode_tokens: float) -> None:
+        self.step = step
+        self.episodes: list[Episode] = []
+        """All whose outcome this step decided."""
+        self.branches: list[Branch] = []
+        """Those that carry loss."""
+        self.counts = TokenCounts()
+        """From before filtering, so that dropping a tie does not raise the weight of the other tokens."""
+        self.total_tokens = 0
+        self._config = config
+        self._filters = filters
+        self._expected_tokens = episode_tokens
+        self._graded = self._failed = self._replaced = 0
+
+    @property
+    def episode_tokens(self) -> float:
+        """The mean length of this batch's episodes, or the one it was told to expect."""
+        return self.total_tokens / self._graded if self.total_tokens else self._expected_tokens
+
+    @property
+    def demand(self) -> Demand:
+        target = self._config.token_batch_size
+        size = self._config.batch_size if target is None else target / self.episode_tokens
+        return Demand(self.step, size - self._graded - self._failed, size)
+
+    @property
+    def next_demand(self) -> Demand:
+        size = self.demand.batch_size
+        return Demand(self.step + 1, size, size)
+
+    async def add(self, source: Source, ticket: Ticket, episodes: list[Episode]) -> list[Status]:
+        """Decides each episode's outcome. The algorithm sees only those that are scored and fresh."""
+        for episode in episodes:
+            episode.step, episode.epoch, episode.group = self.step, ticket.epoch, ticket.number
+            if not source.algorithm.is_on_policy:
+                episode.policy_versions = None  # Any that it has are another model's.
+            if not episode.failure and (staleness(episode) or 0) > self._config.max_off_policy_steps:
+                episode.status = "stale"
+        fresh = [episode for episode in episodes if episode.status is None]
+        await source.algorithm.assign(fresh)
+        if source.curriculum:
+            source.curriculum.observe(ticket.task_idx, [episode.reward for episode in fresh])
+        for episode in fresh:
+            episode.status = self._admit(episode)
+        self.episodes += episodes
+        return [episode.status for episode in episodes if episode.status]
+
+    def store_trainer_logprobs(self, logprobs: Sequence[Floats]) -> None:
+        """Takes one array for each of `branches`."""
+        for (_, trace, sample), values in zip(self.branches, logprobs, strict=True):
+            carries_loss, start = sample.carries_loss, 0
+            for node in (trace.nodes[index] for index in sample.nodes):
+                span = slice(start, start + node.num_tokens)
+                if carries_loss[span].any():
+                    node.trainer_logprobs = np.where(carries_loss[span], values[span], np.float32(0))
+                start = span.stop
+
+    def _admit(self, episode: Episode) -> Status:
+        if episode.failure:
+            self._failed += 1
+            return "failed"
+        branches = _branches(episode)
+        counts = TokenCounts.of(branch.sample for branch in branches)
+        verdict = apply_filters(self._filters, episode)
+        may_replace = self._replaced < self._config.max_replaced_batches * self.demand.batch_size
+        if verdict.dropped and verdict.replace and may_replace:
+            self._replaced += 1
+            return "filtered"
+        self._graded += 1
+        self.total_tokens += sum(len(branch.sample.token_ids) for branch in branches)
+        before = self.counts
+        self.counts = TokenCounts(before.rl + counts.rl, before.ce + counts.ce, before.ref_kl + counts.ref_kl)
+        if verdict.dropped:
+            return "filtered"
+        # A filter may have taken away the rl loss and left the others.
+        kept = [
+            each for each in (_branches(episode) if episode.filters else branches) if each.sample.carries_loss.any()
+        ]
+        self.branches += kept
+        return "trained" if kept else "filtered"
+
+
+def staleness(episode: Episode) -> int | None:
+    """How many steps its oldest token's weights are behind those that its step trains."""
+    if episode.step is None or episode.policy_versions is None:
+        return None
+    return episode.step - 1 - episode.policy_versions[0]
+
+
+def _branches(episode: Episode) -> list[Branch]:
+    try:
+        return [Branch(episode, t, sample) for t in episode.traces if t.trainable for sample in to_samples(t)]
+    except ValueError as error:
+        raise RunError(f"cannot train on task {episode.task_idx} of source {episode.env!r}: {error}") from None

@@ -1,0 +1,52 @@
+"""The files that a training run appends to."""
+
+import logging
+from contextlib import AsyncExitStack
+
+from treadle.core.episode import Episode
+from treadle.monitor.directory import RunDirectory
+from treadle.monitor.records import JsonlWriter, Row
+from treadle.monitor.text import printable
+from treadle.orchestrator.batch import Batch
+from treadle.orchestrator.checkpoints import TOKEN_EXPORT
+from treadle.orchestrator.trainer_client import StepResult
+
+log = logging.getLogger(__name__)
+
+
+class Journal:
+    def __init__(self, run: RunDirectory, cleanup: AsyncExitStack, *, export_tokens: bool) -> None:
+        self._traces = cleanup.enter_context(JsonlWriter(run.traces))
+        self._metrics = cleanup.enter_context(JsonlWriter(run.metrics))
+        self._tokens = cleanup.enter_context(JsonlWriter(run.path / TOKEN_EXPORT)) if export_tokens else None
+
+    def write_episode(self, episode: Episode) -> None:
+        self._traces.append(episode)
+
+    def write_batch(self, batch: Batch, result: StepResult) -> None:
+        batch.store_trainer_logprobs(result.logprobs)
+        for episode in batch.episodes:
+            self.write_episode(episode)
+        if self._tokens:
+            for (episode, trace, sample), logprobs, entropy in zip(
+                batch.branches, result.logprobs, result.entropy, strict=True
+            ):
+                where = {name: getattr(episode, name) for name in ("step", "env", "epoch", "task_idx", "group", "slot")}
+                tokens = {
+                    "token_ids": sample.token_ids,
+                    "mask": sample.carries_loss,
+                    "logprobs": sample.logprobs,
+                    "trainer_logprobs": logprobs,
+                    "entropy": entropy,
+                    "advantages": sample.advantages,
+                }
+                self._tokens.append({**where, "agent": trace.agent, **tokens})
+
+    def write_row(self, step: int, row: Row, warnings: list[str]) -> None:
+        self._metrics.append({"step": step, **row, **({"warnings": warnings} if warnings else {})})
+        for warning in warnings:
+            log.warning("step %d: %s", step, printable(warning))
+
+    def flush(self) -> None:
+        for writer in filter(None, [self._traces, self._metrics, self._tokens]):
+            writer.flush()

@@ -1,0 +1,185 @@
+"""The orchestrator's loop: fill a batch, train on it, give the engine the new weights, and keep the record."""
+
+import asyncio
+import logging
+import time
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+
+from treadle.core.errors import RunError, TreadleError, UsageError
+from treadle.monitor.directory import RunDirectory
+from treadle.monitor.records import Row
+from treadle.orchestrator.batch import Batch
+from treadle.orchestrator.checkpoints import read_manifest, write_checkpoint
+from treadle.orchestrator.diagnosis import Diagnosis, Ending, ending
+from treadle.orchestrator.dispatch import Dispatcher
+from treadle.orchestrator.filters.config import FILTERS
+from treadle.orchestrator.journal import Journal
+from treadle.orchestrator.ledger import Ledger
+from treadle.orchestrator.metrics import batch_row, prefixed
+from treadle.orchestrator.online_evals import EvalHistory, OnlineEval
+from treadle.orchestrator.progress import Progress
+from treadle.orchestrator.rollouts import Rollouts
+from treadle.orchestrator.setup import Setup
+from treadle.orchestrator.sources import Source
+from treadle.orchestrator.weight_sync import WeightSync
+
+log = logging.getLogger(__name__)
+
+
+async def orchestrate(setup: Setup, run: RunDirectory, checkpoint: Path | None) -> None:
+    """Trains to the end of the run. Whether it ends well or not, `summary.json` says how."""
+    orchestrator = None
+    outcome: Row = {"status": "interrupted"}
+    try:
+        async with AsyncExitStack() as cleanup:
+            orchestrator = await Orchestrator.connect(setup, run, cleanup)
+            await orchestrator.restore(checkpoint)
+            end = await orchestrator.train()
+            if end.is_failure:
+                raise RunError(end.reason)
+            outcome = {"status": "done", "stop_reason": end.reason}
+    except Exception as error:
+        message = str(error) if isinstance(error, TreadleError) else f"{type(error).__name__}: {error}"
+        outcome = {"status": "failed", "failure": message}
+        raise
+    finally:
+        summary = orchestrator.summary() if orchestrator else Progress(episode_tokens=0).summary()
+        run.write_summary(outcome | summary)
+
+
+class Orchestrator:
+    def __init__(
+        self, setup: Setup, run: RunDirectory, journal: Journal, sources: dict[str, Source], evals: list[OnlineEval]
+    ) -> None:
+        self._setup, self._run, self._journal, self._sources, self._evals = setup, run, journal, sources, evals
+        self._progress = Progress(episode_tokens=setup.seq_len)
+        self._ledger = Ledger([source.supply for source in sources.values()], setup.seed)
+        never_stale = {name for name, source in sources.items() if not source.algorithm.is_on_policy}
+        self._rollouts = Rollouts(Dispatcher(setup.config, setup.max_steps, self._ledger.issue, never_stale), sources)
+        self._filters = [FILTERS.load(config.type)(config) for config in setup.config.filters]
+        self._weights = WeightSync(setup, run.path / ".sync")
+        self._diagnosis = Diagnosis(sources.values())
+
+    @classmethod
+    async def connect(cls, setup: Setup, run: RunDirectory, cleanup: AsyncExitStack) -> Self:
+        config = setup.config
+        await setup.engine.wait_ready(config.timeout.startup)
+        sources = {each.resolved_name: await Source.connect(setup, each, cleanup) for each in config.train.source}
+        evals = [await OnlineEval.connect(setup, config.eval, e) for e in config.eval.source] if config.eval else []
+        orchestrator = cls(setup, run, Journal(run, cleanup, export_tokens=setup.export_tokens), sources, evals)
+        cleanup.push_async_callback(orchestrator._rollouts.cancel)
+        return orchestrator
+
+    async def train(self) -> Ending:
+        setup, progress = self._setup, self._progress
+        await self._weights.start(progress.step)
+        if progress.step == 0:
+            await self._evaluate(every_source=True)
+        end = Ending("max_steps") if progress.step == setup.max_steps else None
+        while end is None:
+            batch = await self._step()
+            end = ending(setup.config, setup.max_steps, progress, batch)
+            if end:
+                await self._rollouts.cancel()
+            await self._evaluate(every_source=end is not None)
+            if end or self._is_due(setup.ckpt.export_interval):
+                await self._export()
+            if end or self._is_due(setup.ckpt.interval):
+                await self._save_checkpoint()
+        await self._export()  # For a run that was resumed at its last step.
+        return end
+
+    async def _step(self) -> Batch:
+        step, began = self._progress.step + 1, time.perf_counter()
+        batch = Batch(step, self._setup.config, self._filters, self._progress.episode_tokens)
+        while group := await self._rollouts.next_group(batch.demand):
+            ticket, episodes = group
+            self._ledger.settle(ticket, await batch.add(self._sources[ticket.source], ticket, episodes))
+        filled = time.perf_counter()
+
+        self._rollouts.top_up(batch.next_demand, version=step - 1)  # These run while the trainer does.
+        result = await self._setup.trainer.step(step, [branch.sample for branch in batch.branches], batch.counts)
+        trained = time.perf_counter()
+        check = await self._weights.update(step)
+        synced = time.perf_counter()
+
+        self._journal.write_batch(batch, result)
+        row = result.metrics | batch_row(batch) | check | self._state_row()
+        warnings = self._diagnosis.warnings(batch, row.get("trainer/mismatch_kl") or 0)
+        seconds = time.perf_counter() - began
+        times = {"step": seconds, "episodes": filled - began, "train": trained - filled, "sync": synced - trained}
+        self._progress.count(batch, updated=result.updated, seconds=seconds)
+        self._journal.write_row(step, row | prefixed("time", times), warnings)
+        log.info("step %d: reward %s in %.2f s", step, row["reward/mean"], seconds)
+        return batch
+
+    def _state_row(self) -> Row:
+        row = prefixed("ledger", self._ledger.counts())
+        for name, source in self._sources.items():
+            if source.curriculum:
+                row |= prefixed(f"train/{name}/curriculum", source.curriculum.metrics())
+        return row
+
+    async def _evaluate(self, *, every_source: bool) -> None:
+        step, began = self._progress.step, time.perf_counter()
+        row: Row = {}
+        warnings = []
+        for online_eval in self._evals:
+            if every_source or self._is_due(online_eval.interval):
+                metrics, found = await online_eval.run(step, self._journal.write_episode)
+                row |= metrics
+                warnings += found
+        if row:
+            self._journal.write_row(step, row | {"time/eval": time.perf_counter() - began}, warnings)
+
+    def _is_due(self, interval: int | None) -> bool:
+        return interval is not None and self._progress.step % interval == 0
+
+    async def _export(self) -> None:
+        folder = self._run.weights_at(self._progress.step)
+        if not folder.exists():
+            folder.parent.mkdir(exist_ok=True)
+            await self._setup.trainer.export(folder)
+
+    async def _save_checkpoint(self) -> None:
+        await asyncio.to_thread(self._journal.flush)
+        state = {
+            "progress": self._progress,
+            "ledger": self._ledger.state_dict(),
+            "sources": {name: source.state_dict() for name, source in self._sources.items()},
+            "evals": {each.environment.name: each.history for each in self._evals},
+        }
+        setup = self._setup
+        await write_checkpoint(
+            self._run, self._progress.step, state, setup.trainer.save_checkpoint, setup.ckpt.keep_last
+        )
+
+    async def restore(self, checkpoint: Path | None) -> None:
+        manifest, setup = read_manifest(checkpoint), self._setup
+        if manifest.step > setup.max_steps:
+            raise UsageError(f"--max-steps: the run is already at step {manifest.step}, past {setup.max_steps}")
+        trainer = await setup.trainer.wait_ready(setup.config.timeout.startup)
+        if trainer.step != manifest.step:
+            raise RunError(f"the trainer is at step {trainer.step}, but the orchestrator at step {manifest.step}")
+        if checkpoint is None:
+            return
+        state = manifest.state
+        self._progress = msgspec.convert(state["progress"], Progress)
+        self._ledger.load_state_dict(state["ledger"])
+        for name in self._sources.keys() & state["sources"].keys():
+            self._sources[name].load_state_dict(state["sources"][name])
+        for each in self._evals:
+            each.history = msgspec.convert(state["evals"].get(each.environment.name, {}), EvalHistory, str_keys=True)
+
+    def summary(self) -> dict[str, Any]:
+        weights = self._run.weights_at(self._progress.step)
+        return self._progress.summary() | {
+            "weights": str(weights.relative_to(self._run.path)) if weights.exists() else None,
+            "ledger": self._ledger.counts(),
+            "evals": {each.environment.name: each.summary() for each in self._evals},
+            "examples": [example for each in self._evals for example in each.history.examples.values()],
+        }

@@ -1,0 +1,87 @@
+"""Episodes as metrics. A failed episode counts as an error and enters no mean."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from statistics import fmean
+
+from treadle.core.episode import Episode
+from treadle.core.trace import Failure, Trace
+from treadle.monitor.records import Row
+from treadle.orchestrator.batch import Batch, staleness
+from treadle.orchestrator.ledger import OUTCOMES
+
+
+class Tally:
+    """Running means over one source's episodes."""
+
+    def __init__(self, episodes: Iterable[Episode] = ()) -> None:
+        self.episodes = self.errors = 0
+        self.first_failure: Failure | None = None
+        self._sums: defaultdict[str, float] = defaultdict(float)
+        self._counts: Counter[str] = Counter()
+        for episode in episodes:
+            self.add(episode)
+
+    def add(self, episode: Episode) -> None:
+        self.episodes += 1
+        if episode.reward is None:
+            self.errors += 1
+            self.first_failure = self.first_failure or episode.failure
+            return
+        values = [
+            ("reward", episode.reward),
+            ("truncated", any(trace.is_truncated for trace in episode.traces)),
+            ("completion_len", sum(trace.completion_len for trace in episode.traces)),
+            ("turns", sum(trace.num_turns for trace in episode.traces)),
+        ]
+        for name, value in values + [pair for trace in episode.traces for pair in _agent_values(trace)]:
+            self._sums[name] += value
+            self._counts[name] += 1
+
+    def mean(self, name: str) -> float | None:
+        return self._sums[name] / self._counts[name] if self._counts[name] else None
+
+    def row(self, prefix: str) -> Row:
+        means = {name: self.mean(name) for name in ["reward", *self._sums]}
+        return prefixed(prefix, {**means, "episodes": self.episodes, "errors": self.errors})
+
+
+def by_source(batch: Batch) -> dict[str, list[Episode]]:
+    sources = defaultdict(list)
+    for episode in batch.episodes:
+        sources[episode.env].append(episode)
+    return sources
+
+
+def batch_row(batch: Batch) -> Row:
+    """Stale episodes are counted, but the means are about the weights of this step and leave them out."""
+    fresh = [episode for episode in batch.episodes if episode.status != "stale"]
+    overall = Tally(fresh)
+    lags = [lag for episode in fresh if (lag := staleness(episode)) is not None] or [0]
+    row: Row = {
+        "reward/mean": overall.mean("reward"),
+        "completion_len/mean": overall.mean("completion_len"),
+        "truncated/mean": overall.mean("truncated"),
+        "tokens/total": batch.total_tokens,
+        "off_policy/mean": fmean(lags),
+        "off_policy/max": max(lags),
+        **prefixed("episodes", _outcomes(batch.episodes)),
+        **Counter(f"filters/{name}" for episode in batch.episodes for name in episode.filters),
+    }
+    for name, episodes in by_source(batch).items():
+        row |= Tally(episode for episode in episodes if episode.status != "stale").row(f"train/{name}")
+        row |= prefixed(f"train/{name}", _outcomes(episodes))
+    return row
+
+
+def _agent_values(trace: Trace) -> list[tuple[str, float]]:
+    values = {"reward": trace.reward or 0.0, **prefixed("rewards", trace.rewards), **prefixed("metrics", trace.metrics)}
+    return list(prefixed(f"agents/{trace.agent}", values).items())
+
+
+def _outcomes(episodes: list[Episode]) -> Row:
+    return {outcome: sum(episode.status == outcome for episode in episodes) for outcome in OUTCOMES}
+
+
+def prefixed(prefix: str, values: Row) -> Row:
+    return {f"{prefix}/{name}": value for name, value in values.items()}

@@ -1,0 +1,120 @@
+"""Evals during training. They run between steps, so each sees one version of the policy from start to end."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any, Self
+
+import msgspec
+
+from treadle.clients.config import SamplingConfig
+from treadle.core.episode import Episode
+from treadle.core.errors import RunError, UsageError
+from treadle.core.messages import text_of
+from treadle.monitor.records import Row
+from treadle.orchestrator.metrics import Tally
+from treadle.orchestrator.setup import Setup
+from treadle.orchestrator.source_config import EvalSource, OnlineEvalConfig, overlay
+from treadle.orchestrator.sources import Environment
+
+_NUM_EXAMPLES = 4
+_REORDER_WINDOW = 8
+"""How many times the running groups may be finished and waiting behind a slow one."""
+
+
+class Example(msgspec.Struct, kw_only=True):
+    """One held-out task, as answered in the first eval and in the latest."""
+
+    source: str
+    prompt: str
+    before: str
+    before_reward: float
+    after: str | None = None
+    after_reward: float | None = None
+
+
+class EvalHistory(msgspec.Struct):
+    rewards: dict[int, float | None] = msgspec.field(default_factory=dict)
+    """By step."""
+    examples: dict[int, Example] = msgspec.field(default_factory=dict)
+    """By task index."""
+
+
+@dataclass
+class OnlineEval:
+    environment: Environment
+    interval: int | None
+    num_tasks: int
+    group_size: int
+    max_concurrent: int
+    history: EvalHistory
+
+    @classmethod
+    async def connect(cls, setup: Setup, config: OnlineEvalConfig, source: EvalSource) -> Self:
+        limit = SamplingConfig(max_completion_tokens=setup.config.train.sampling.max_completion_tokens)
+        policy = setup.policy(overlay(limit, config.sampling, source.sampling))
+        environment = await Environment.connect(setup, "eval", source.resolved_name, policy)
+        bounds = [count for count in (source.num_examples or config.num_examples, environment.info.num_tasks) if count]
+        if not bounds:
+            raise UsageError(f"the eval source {environment.name!r} is endless; set orchestrator.eval.num_examples")
+        interval, group_size = source.interval or config.interval, source.group_size or config.group_size
+        return cls(environment, interval, min(bounds), group_size, config.max_concurrent, EvalHistory())
+
+    async def run(self, step: int, record: Callable[[Episode], None]) -> tuple[Row, list[str]]:
+        """The metrics of the weights after `step`, and any warning."""
+        name, tally = self.environment.name, Tally()
+        async with aclosing(self._groups()) as groups:
+            async for episodes in groups:
+                for episode in episodes:
+                    if episode.policy_versions not in (None, (step, step)):
+                        versions = episode.policy_versions
+                        raise RunError(f"the eval {name!r} of step {step} was served by the weights {versions}")
+                    episode.step, episode.status = step, "failed" if episode.failure else None
+                    tally.add(episode)
+                    record(episode)
+                self._keep_example(episodes[0])
+        self.history.rewards[step] = tally.mean("reward")
+        warning = (
+            f"eval {name}: {tally.errors} of {tally.episodes} episodes failed, the first with {tally.first_failure}"
+        )
+        return tally.row(f"eval/{name}"), [warning] if tally.errors else []
+
+    def summary(self) -> dict[str, Any]:
+        rewards = list(self.history.rewards.values()) or [None]
+        return {"before": rewards[0], "after": rewards[-1]}
+
+    async def _groups(self) -> AsyncGenerator[list[Episode]]:
+        """In the order of the tasks, whichever finishes first."""
+        width = max(1, self.max_concurrent // self.group_size)
+        places = asyncio.Semaphore(width)
+
+        async def run_group(task_idx: int) -> list[Episode]:
+            async with places:
+                return await self.environment.run_group(task_idx, self.group_size)
+
+        window: deque[asyncio.Task[list[Episode]]] = deque()
+        try:
+            for task_idx in range(self.num_tasks):
+                window.append(asyncio.create_task(run_group(task_idx)))
+                if len(window) >= width * _REORDER_WINDOW:
+                    yield await window.popleft()
+            while window:
+                yield await window.popleft()
+        finally:
+            for task in window:
+                task.cancel()
+            await asyncio.gather(*window, return_exceptions=True)
+
+    def _keep_example(self, episode: Episode) -> None:
+        trace = next((trace for trace in episode.traces if trace.trainable), None)
+        if trace is None or episode.reward is None:
+            return
+        if example := self.history.examples.get(episode.task_idx):
+            example.after, example.after_reward = trace.last_reply, episode.reward
+        elif not self.history.rewards and len(self.history.examples) < _NUM_EXAMPLES:
+            prompt = next((text_of(message) for message in trace.messages if message["role"] == "user"), "")
+            self.history.examples[episode.task_idx] = Example(
+                source=episode.env, prompt=prompt, before=trace.last_reply, before_reward=episode.reward
+            )

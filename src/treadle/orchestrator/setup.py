@@ -1,0 +1,35 @@
+"""What an orchestrator is given: its part of the run config, and clients of the other processes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from treadle.clients.config import Policy, SamplingConfig
+from treadle.clients.engine import EngineClient
+from treadle.orchestrator.config import CheckpointConfig, OrchestratorConfig
+from treadle.orchestrator.trainer_client import TrainerClient
+from treadle.serve.client import EnvClient
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    config: OrchestratorConfig
+    ckpt: CheckpointConfig
+    model: str
+    max_steps: int
+    seq_len: int
+    seed: int
+    shares_weights: bool
+    """The engine runs on the trainer's own weights, so none need to be sent."""
+    export_tokens: bool
+
+    trainer: TrainerClient
+    engine: EngineClient
+    envs: Mapping[str, EnvClient]
+    """By `<split>/<name>`."""
+
+    def policy(self, sampling: SamplingConfig) -> Policy:
+        """The live model, as an env server reaches it."""
+        client = self.config.client.model_copy(update={"base_url": f"{self.engine.url}/v1"})
+        return Policy(
+            model=self.model, client=client, sampling=sampling, renderer=self.config.renderer, seq_len=self.seq_len
+        )
