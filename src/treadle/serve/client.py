@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 
 _DEFAULT_TIMEOUT: float = HostingConfig.model_fields["silence_timeout"].default
 _MAX_SENDS = 10
+_MAX_CHECKED = 100_000
+"""The oldest calls that one health check asks after, so that it fits in a request."""
 _NOTHING_AWAITED = to_wire([])
 _CHECK_ID = 1
 """The id of every routine health check. Calls count on from it."""
@@ -166,7 +168,7 @@ class EnvClient:
                     call.reply.set_exception(ServerUnreachable(f"{message} (serve.silence_timeout)"))
                 self._silence = 0
             elif self._calls:
-                self._send(_CHECK_ID, "health", to_wire(list(self._calls)))
+                self._send(_CHECK_ID, "health", to_wire(list(itertools.islice(self._calls, _MAX_CHECKED))))
 
     def _fail(self, error: Exception) -> None:
         """Ends every call, now and later, with `error`."""

@@ -31,7 +31,7 @@ class ElasticPoolConfig(Config):
     }
 
     type: Literal["elastic"] = "elastic"
-    """An elastic pool starts with one worker and grows with the load."""
+    """`elastic` starts with one worker and grows with the load. `static` starts num_workers (4) at once."""
     max_workers: int | None = Field(None, ge=1)
     """The most workers in an elastic pool. Unset, it is the server's CPU count."""
     multiplex: int = Field(128, ge=1)
