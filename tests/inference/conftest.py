@@ -25,9 +25,9 @@ def start_engine(folder_of):
     """Unless `ends` says otherwise, the model has no end token, so every reply has the length that was asked for."""
     engines = []
 
-    def start(family="llama", *, folder=None, ends=False, max_seq_len=None, **settings):
+    def start(family="llama", *, name="tiny", folder=None, ends=False, max_seq_len=None, **settings):
         policy = load_model(ModelConfig(name=str(folder or folder_of(family)), device="cpu"))
-        policy.name = "tiny"
+        policy.name = name or policy.name
         if not ends:
             policy.end_token_ids = frozenset()
         engines.append(Engine(policy, InferenceConfig(**settings), max_seq_len=max_seq_len))

@@ -57,11 +57,10 @@ class Engine:
 
     async def generate(self, request: GenerateRequest, on_token: Callable[[int], object] | None = None) -> Generation:
         """Cancelling the await ends the work. `on_token` is called on the engine's thread and must not raise."""
-        prompt = self._checked_tokens(request.model, request.prompt_ids, self._max_seq_len, reserved=1)
-        _check_sampling(request)
-        room = self._max_seq_len - len(prompt)
+        self.check(request)
+        room = self._max_seq_len - len(request.prompt_ids)
         job = GenerateJob(
-            tokens=prompt,
+            tokens=request.prompt_ids.tolist(),
             distribution=Distribution(request.temperature, request.top_k, request.top_p),
             # Without a seed the system's entropy is used, so replicas never repeat each other.
             random=np.random.default_rng(None if request.seed is None else request.seed % 2**64),
@@ -73,7 +72,8 @@ class Engine:
         return generation
 
     async def score(self, request: ScoreRequest) -> Scores:
-        tokens = self._checked_tokens(request.model, request.token_ids, self._capacity, reserved=0)
+        self._check_tokens(request.model, request.token_ids, self._capacity, reserved=0)
+        tokens = request.token_ids.tolist()
         if not 0 < request.temperature < math.inf:
             raise BadRequest(f"scoring needs a temperature above 0, got {request.temperature}")
         if len(tokens) == 1:
@@ -110,12 +110,14 @@ class Engine:
                 job.fail(RunError("the engine was shut down"))
         self._thread.join(self._config.pause_timeout)
 
-    def check_model(self, name: str) -> None:
-        if name != self.policy.name:
-            raise BadRequest(f"this engine serves {self.policy.name!r}, not {name!r}", "model_not_found", status=404)
+    def check(self, request: GenerateRequest) -> None:
+        """Raises the `BadRequest` that `generate` would."""
+        self._check_tokens(request.model, request.prompt_ids, self._max_seq_len, reserved=1)
+        _check_sampling(request)
 
-    def _checked_tokens(self, model: str, tokens: Ints, limit: int, reserved: int) -> list[int]:
-        self.check_model(model)
+    def _check_tokens(self, model: str, tokens: Ints, limit: int, reserved: int) -> None:
+        if model != self.policy.name:
+            raise BadRequest(f"this engine serves {self.policy.name!r}, not {model!r}", "model_not_found", status=404)
         if not len(tokens):
             raise BadRequest("the request has no tokens")
         if len(unknown := tokens[(tokens < 0) | (tokens >= self.policy.vocab_size)]):
@@ -123,7 +125,6 @@ class Engine:
         if len(tokens) + reserved > limit:
             problem = f"the maximum context length is {limit} tokens, and the prompt alone has {len(tokens)}"
             raise BadRequest(problem, "context_length_exceeded")
-        return list(tokens.tolist())
 
     def _submit(self, job: Job) -> asyncio.Future[Any]:
         with self._state:

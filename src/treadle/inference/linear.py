@@ -1,15 +1,15 @@
 """Faster linear layers for the few rows of a decode step on a CPU.
 
-At such sizes, equal ways of writing a matrix product differ in speed by up to two times, and which wins depends on
+At such sizes, equal ways of writing a matrix product differ in speed by two times or more, and which wins depends on
 the processor. So each is timed on the engine's real work, and the fastest is kept.
 """
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import replace
-from statistics import median
 
 import torch
 from torch import Tensor, nn
@@ -18,8 +18,9 @@ from treadle.models.loading import LoadedModel
 
 _Product = Callable[[Tensor, Tensor], Tensor]
 
-_MAX_TUNED_ROWS = 63
-_TRIALS = 5
+_MAX_TUNED_ROWS = 64
+_FIRST_TRIALS = 3
+_TURNS_BETWEEN_TRIALS = 40
 _STRIP = 32
 
 
@@ -50,19 +51,25 @@ PRODUCTS: tuple[_Product, ...] = (nn.functional.linear, _weight_first, _in_strip
 
 
 class _Contest:
-    """For one shape of weight and about one number of rows."""
+    """For one shape of weight and about one number of rows.
+
+    A busy machine spoils timings, so only each product's best time counts, and all get another try now and then.
+    """
 
     def __init__(self) -> None:
-        self._seconds: dict[_Product, list[float]] = {product: [] for product in PRODUCTS}
-        self.multiply: _Product = self._try_next
+        self._best_seconds = [math.inf] * len(PRODUCTS)
+        self._winner = PRODUCTS[0]
+        self._calls = 0
 
-    def _try_next(self, rows: Tensor, weight: Tensor) -> Tensor:
-        product = min(self._seconds, key=lambda product: len(self._seconds[product]))
+    def multiply(self, rows: Tensor, weight: Tensor) -> Tensor:
+        turn, entrant = divmod(self._calls, len(PRODUCTS))
+        self._calls += 1
+        if turn >= _FIRST_TRIALS and turn % _TURNS_BETWEEN_TRIALS:
+            return self._winner(rows, weight)
         began = time.perf_counter()
-        result = product(rows, weight)
-        self._seconds[product].append(time.perf_counter() - began)
-        if all(len(seconds) == _TRIALS for seconds in self._seconds.values()):
-            self.multiply = min(self._seconds, key=lambda product: median(self._seconds[product]))
+        result = PRODUCTS[entrant](rows, weight)
+        self._best_seconds[entrant] = min(self._best_seconds[entrant], time.perf_counter() - began)
+        self._winner = PRODUCTS[self._best_seconds.index(min(self._best_seconds))]
         return result
 
 

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from treadle.inference.jobs import GenerateJob, Job, ScoreJob, WorkDone
 from treadle.inference.sampling import sample, score
 from treadle.models.loading import LoadedModel
 
-_CACHE_ARGUMENTS = ("past_key_values", "cache_params")
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
+"""What the cache is called depends on the model and on the release of transformers."""
 
 
 class PlainRunner:
@@ -29,7 +29,7 @@ class PlainRunner:
         elif isinstance(job, GenerateJob):
             unread = job.tokens[-1:] if self._cache else job.tokens
             output = self._forward(unread, use_cache=True, logits_to_keep=1, **self._cache)
-            self._cache = {name: output[name] for name in _CACHE_ARGUMENTS if name in output}
+            self._cache = next(({name: output[name]} for name in _CACHE_ARGUMENTS if name in output), {})
             [(token, logprob)] = sample(output.logits[0, -1:], job.distribution, [0], [job.random])
             job.add(token, logprob, (version, version))
 
@@ -41,7 +41,7 @@ class PlainRunner:
         """Nothing outlives the generation in progress, which goes on."""
 
     def _forward(self, tokens: list[int], **arguments: Any) -> Any:
-        input_ids: Tensor = torch.tensor([tokens], device=self._policy.device)
+        input_ids = torch.tensor([tokens], device=self._policy.device)
         output = self._policy.module(input_ids=input_ids, **arguments)
         self._work.passes += 1
         self._work.tokens += len(tokens)

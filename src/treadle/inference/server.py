@@ -1,0 +1,151 @@
+"""The engine over HTTP: token routes for training, and OpenAI's routes for everything else."""
+
+import asyncio
+import hmac
+import ipaddress
+import logging
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from treadle.clients import token_api
+from treadle.clients.token_api import GenerateRequest, ScoreRequest, WeightsUpdate
+from treadle.core.codec import from_wire, to_wire
+from treadle.core.errors import TreadleError, UsageError
+from treadle.inference.chat import ChatService
+from treadle.inference.errors import BadRequest, error_body
+
+if TYPE_CHECKING:
+    from treadle.inference.engine import Engine
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_MAX_BODY_BYTES = 64 << 20
+_BACKLOG = 4096
+_SHUTDOWN_SECONDS = 0.25
+
+
+@asynccontextmanager
+async def serve_engine(engine: "Engine", host: str, port: int | None) -> AsyncIterator[str]:
+    """Yields the base URL, which ends in /v1. With no port, or 0, a free one is taken."""
+    app = web.Application(middlewares=[_guard(required_token(host))], client_max_size=_MAX_BODY_BYTES)
+    app.add_routes(
+        [
+            web.get("/health", _health),
+            web.get("/v1/models", partial(_models, engine)),
+            web.post("/v1/chat/completions", ChatService(engine).complete),
+            web.get(token_api.INFO_ROUTE, partial(_info, engine)),
+            web.post(token_api.GENERATE_ROUTE, partial(_generate, engine)),
+            web.post(token_api.SCORE_ROUTE, partial(_score, engine)),
+            web.post(token_api.WEIGHTS_ROUTE, partial(_update_weights, engine)),
+        ]
+    )
+    # A client that disconnects cancels its handler, and with it the engine's work.
+    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=_SHUTDOWN_SECONDS)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, host, port or 0, backlog=_BACKLOG).start()
+        except OSError as error:
+            raise UsageError(f"the engine cannot listen on port {port} of {host}: {error.strerror}") from None
+        yield f"http://{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}/v1"
+    finally:
+        await runner.cleanup()
+
+
+def required_token(host: str) -> str | None:
+    """The bearer token that an engine on `host` demands. Only one on loopback may go without."""
+    token = os.environ.get("TREADLE_TOKEN") or None
+    if token is None and not _is_loopback(host):
+        raise UsageError(
+            f"--inference.host {host} lets other machines use the engine and replace its weights. "
+            "Set TREADLE_TOKEN to a secret, for the engine and for its clients."
+        )
+    return token
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _guard(token: str | None) -> Middleware:
+    """Checks the token, and turns every failure into a JSON error."""
+
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            if token and request.path != "/health" and not _bears(request, token):
+                raise BadRequest("the engine needs its TREADLE_TOKEN as the key", "invalid_api_key", status=401)
+            return await handler(request)
+        except BadRequest as error:
+            return _error(error.status, str(error), error.code)
+        except web.HTTPException as error:
+            return _error(error.status, f"{request.method} {request.path}: {error.reason}", "invalid_request")
+        except TreadleError as error:
+            return _error(400 if isinstance(error, UsageError) else 500, str(error), None)
+
+    return guard
+
+
+def _bears(request: web.Request, token: str) -> bool:
+    return hmac.compare_digest(os.fsencode(request.headers.get("Authorization", "")), os.fsencode(f"Bearer {token}"))
+
+
+def _error(status: int, message: str, code: str | None) -> web.Response:
+    return web.json_response(error_body(status, message, code), status=status)
+
+
+async def _health(_: web.Request) -> web.Response:
+    return web.json_response({"status": "ok"})
+
+
+async def _models(engine: "Engine", _: web.Request) -> web.Response:
+    info = engine.info()
+    model = {"id": info.model, "object": "model", "created": 0, "owned_by": "treadle"}
+    return web.json_response({"object": "list", "data": [model | {"max_model_len": info.max_seq_len}]})
+
+
+async def _info(engine: "Engine", _: web.Request) -> web.Response:
+    return _packed(engine.info())
+
+
+async def _generate(engine: "Engine", request: web.Request) -> web.Response:
+    return _packed(await engine.generate(await _unpacked(request, GenerateRequest)))
+
+
+async def _score(engine: "Engine", request: web.Request) -> web.Response:
+    return _packed(await engine.score(await _unpacked(request, ScoreRequest)))
+
+
+async def _update_weights(engine: "Engine", request: web.Request) -> web.Response:
+    update = await _unpacked(request, WeightsUpdate)
+
+    def load() -> None:
+        with engine.updating(update.version):
+            engine.policy.load_weights(update.path)
+
+    await asyncio.to_thread(load)
+    logger.info("Serving version %d of the weights", update.version)
+    return _packed(engine.info())
+
+
+async def _unpacked(request: web.Request, kind: type[T]) -> T:
+    try:
+        return from_wire(await request.read(), kind)
+    except msgspec.DecodeError as error:
+        raise BadRequest(f"the body is not a {kind.__name__} in msgpack: {error}") from None
+
+
+def _packed(record: msgspec.Struct) -> web.Response:
+    return web.Response(body=to_wire(record), content_type="application/msgpack")
