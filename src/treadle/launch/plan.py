@@ -1,6 +1,5 @@
 """The plan: which processes a run needs, their commands and their addresses. Making it touches nothing."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
@@ -10,9 +9,8 @@ import msgspec
 from treadle.core.config import Table, to_table
 from treadle.core.config_files import dump_toml
 from treadle.core.processes import treadle_command
-from treadle.core.seeds import derive_seed
 from treadle.launch.config import RunConfig
-from treadle.monitor.directory import RunDirectory
+from treadle.monitor.directory import RunDirectory, file_name
 from treadle.monitor.records import replacing
 
 PLAN_FORMAT = 1
@@ -87,12 +85,6 @@ def local_env_offsets(config: RunConfig) -> list[int]:
     elsewhere = config.orchestrator.env_server_addresses
     sources = enumerate(config.orchestrator.sources())
     return [offset for offset, (split, source) in sources if f"{split}/{source.resolved_name}" not in elsewhere]
-
-
-def file_name(name: str) -> str:
-    """Safe as one part of a path. A name that had to change gets a hash, so that different names stay different."""
-    safe = re.sub(r"[^A-Za-z0-9_+.-]+", "-", name)[-80:].strip(".-")
-    return name if safe == name else f"{safe or 'env'}-{derive_seed(name) % 16**6:06x}"
 
 
 def _add_env_servers(plan: Plan, config: RunConfig, run: RunDirectory, base_port: int) -> None:

@@ -16,6 +16,7 @@ from treadle.core.codec import to_json
 from treadle.core.config import Table
 from treadle.core.config_files import dump_toml, is_resolved_config
 from treadle.core.errors import UsageError
+from treadle.core.seeds import derive_seed
 from treadle.monitor.records import ROW_FORMAT, Row, replacing
 
 OUTPUTS = Path("outputs")
@@ -111,6 +112,12 @@ class RunDirectory:
             raise UsageError(f"{self.path} holds other files, such as {min(others).name}; choose an empty directory")
         with self.lock():
             pass
+
+
+def file_name(name: str) -> str:
+    """Safe as one part of a path. A name that had to change gets a hash, so that different names stay different."""
+    safe = re.sub(r"[^A-Za-z0-9_+.-]+", "-", name)[-80:].strip(".-")
+    return name if safe == name else f"{safe or 'env'}-{derive_seed(name) % 16**6:06x}"
 
 
 def _fresh_folder(parent: Path, name: str) -> Path:
