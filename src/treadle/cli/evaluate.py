@@ -1,0 +1,157 @@
+"""`treadle eval`, and `treadle.evaluate`."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from treadle.cli.arguments import Invocation, parse_command, set_key
+from treadle.core.config import Table, to_table, validate
+from treadle.core.config_files import dump_toml, merge, read_toml
+from treadle.core.errors import UsageError, require_extra
+from treadle.core.plugins import id_of, import_object, refuse_during_import, require_importable
+from treadle.envs.config import env_name
+from treadle.evals.config import EvalConfig
+
+if TYPE_CHECKING:
+    from treadle.clients.function import ModelFunction
+    from treadle.envs.taskset import Taskset
+    from treadle.evals.evaluation import Evaluation
+    from treadle.monitor.directory import RunDirectory
+    from treadle.monitor.run import Run
+
+_SHORT_FLAGS = {
+    "-m": "model",
+    "-n": "num_tasks",
+    "-r": "num_rollouts",
+    "-c": "max_concurrent",
+    "-s": "shuffle",
+    "-v": "verbose",
+}
+
+
+def main(argv: list[str]) -> None:
+    invocation = parse_command(
+        argv,
+        EvalConfig,
+        prog="treadle eval",
+        about="Evaluate a model on a taskset.",
+        short=_SHORT_FLAGS,
+        positional="env.taskset.id",
+    )
+    if invocation.resume_step is not None:
+        raise UsageError("--resume-step is for training runs; an eval has no steps")
+    config = _validate(invocation.table)
+    if invocation.dry_run:
+        if invocation.output and not invocation.resume:
+            _directory(config, invocation).write_config(to_table(config))
+        print(dump_toml(to_table(config)), end="")
+        return
+
+    from treadle.core.processes import run_async
+    from treadle.evals.report import format_report
+    from treadle.monitor.text import printable
+
+    evaluation = _prepare(config, invocation)
+    summary = run_async(evaluation.run())
+    print(format_report(summary), printable(f"saved in  {evaluation.directory.path}"), sep="\n")
+
+
+async def evaluate(
+    taskset: "str | os.PathLike[str] | type[Taskset] | Taskset",
+    model: "str | os.PathLike[str] | ModelFunction",
+    *,
+    output_dir: str | os.PathLike[str] | None = None,
+    resume: str | os.PathLike[str] | None = None,
+    **config: Any,
+) -> "Run":
+    """Evaluates `model`, a name or a function of the messages, and returns the run. Raises instead of exiting.
+
+    `config` takes the keys of `treadle eval`, nested as in `sampling={"temperature": 0}` or dotted as in
+    `**{"env.taskset.size": 5}`.
+    """
+    from treadle.envs.taskset import Taskset
+    from treadle.monitor.directory import RunDirectory
+    from treadle.monitor.run import load_run
+
+    refuse_during_import("treadle.evaluate")
+    invocation = Invocation(output=Path(output_dir) if output_dir else None, resume=Path(resume) if resume else None)
+    invocation.check_launch_flags()
+    stored = read_toml(RunDirectory.open(invocation.resume).config) if invocation.resume else {}
+    given = _keyword_table(config)
+    block = _instance_block(taskset, given) if isinstance(taskset, Taskset) else {"id": _name_of(taskset)}
+    table = merge(merge(stored, given), {"model": _name_of(model), "env": {"taskset": block}})
+    evaluation = _prepare(_validate(table), invocation, model if callable(model) else None)
+    await evaluation.run()
+    return load_run(evaluation.directory.path)
+
+
+def _prepare(config: EvalConfig, invocation: Invocation, function: "ModelFunction | None" = None) -> "Evaluation":
+    """Settles where the model runs. Only then is a directory made, so a refusal leaves none behind."""
+    from treadle.evals.evaluation import Evaluation
+    from treadle.inference.local import local_engine
+
+    has_endpoint = config.client.base_url is not None
+    if function is None and not has_endpoint and ":" in config.model and not Path(config.model).exists():
+        function = _import_function(config.model)
+    if config.server:
+        if function is not None:
+            raise UsageError("a model that is a function lives in this process, so it cannot be used with --server")
+        require_importable(to_table(config.env))
+    if function is None and not has_endpoint:
+        require_extra("train", "torch", "running a model without --client.base-url")
+    evaluation = Evaluation(config, _directory(config, invocation), resume=invocation.resume is not None)
+    if function is not None:
+        evaluation.functions = {config.model: function}
+    elif not has_endpoint:
+        evaluation.engine = lambda: local_engine(config.model, log=evaluation.directory.logs / "inference.log")
+    return evaluation
+
+
+def _validate(table: Table) -> EvalConfig:
+    # With the block in place, the error for a missing taskset lists the ones to choose from.
+    return validate(EvalConfig, merge({"env": {"taskset": {}}}, table))
+
+
+def _directory(config: EvalConfig, invocation: Invocation) -> "RunDirectory":
+    from treadle.monitor.directory import RunDirectory
+
+    if invocation.resume:
+        return RunDirectory.open(invocation.resume)
+    label = f"eval-{Path(env_name(config.env)).name}-{Path(config.model).name}"
+    return RunDirectory.create(invocation.output, label)
+
+
+def _import_function(model: str) -> "ModelFunction":
+    try:
+        function: ModelFunction = import_object(model)
+    except UsageError as error:
+        raise UsageError(f"--model: {error}. If {model} is served by an endpoint, give --client.base-url") from None
+    if not callable(function):
+        raise UsageError(f"--model: {model} is not a function")
+    return function
+
+
+def _keyword_table(config: dict[str, Any]) -> Table:
+    table: Table = {}
+    for key, value in config.items():
+        setting: Table = {}
+        set_key(setting, key, value)
+        table = merge(table, setting)
+    return table
+
+
+def _instance_block(taskset: "Taskset", given: Table) -> Table:
+    """A config names classes, so an instance goes in as a subclass whose constructor hands back that instance."""
+    if isinstance(given.get("env"), dict) and "taskset" in given["env"]:
+        raise UsageError("a taskset instance has its settings already; pass its class to set env.taskset keys")
+    if given.get("server"):
+        raise UsageError("a taskset instance lives in this process; pass its class to use server=True")
+    stand_in = type(f"<{type(taskset).__name__} instance>", (type(taskset),), {"__new__": lambda *_: taskset})
+    return {**to_table(getattr(taskset, "config", None) or taskset.Config()), "id": id_of(stand_in)}
+
+
+def _name_of(value: Any) -> str:
+    """A path, an id, or the id of a class, a function or a callable object's class."""
+    if isinstance(value, os.PathLike):
+        return str(os.fspath(value))
+    return id_of(type(value) if callable(value) and not hasattr(value, "__qualname__") else value)

@@ -1,0 +1,144 @@
+"""One eval, from its config to its summary."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager
+from dataclasses import dataclass, field
+
+from treadle.clients.config import Policy
+from treadle.clients.errors import FatalModelError
+from treadle.clients.function import ModelFunction
+from treadle.core.config import to_table
+from treadle.core.errors import RunError
+from treadle.core.requests import EnvInfo
+from treadle.envs.config import env_name
+from treadle.envs.runner import EnvRunner
+from treadle.evals.config import EvalConfig
+from treadle.evals.dispatch import Runner, run_requests
+from treadle.evals.plan import Plan, Slots
+from treadle.evals.progress import Progress
+from treadle.evals.resume import keep_scored_episodes, require_same_settings, require_same_tasks
+from treadle.evals.statistics import Tally
+from treadle.monitor.directory import RunDirectory, file_name
+from treadle.monitor.records import JsonlWriter, Row, read_episodes
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Evaluation:
+    config: EvalConfig
+    directory: RunDirectory
+    resume: bool = False
+    functions: Mapping[str, ModelFunction] = field(default_factory=dict)
+    """Plain functions that stand for models, by name."""
+    engine: Callable[[], AbstractAsyncContextManager[str]] | None = None
+    """Starts the model's endpoint and yields its base URL."""
+
+    @property
+    def name(self) -> str:
+        return env_name(self.config.env)
+
+    async def run(self) -> Row:
+        """Returns the summary. Raises if no episode could be scored."""
+        tally = Tally(self.config.num_rollouts, self.config.pass_threshold)
+        progress = self._progress(tally)
+        with self.directory.lock(), progress.logging_to(self.directory.logs / "eval.log", self.config.verbose):
+            if self.resume:
+                require_same_settings(self.directory, to_table(self.config))
+                await require_same_tasks(self.directory, self.config.env)
+            else:
+                self.directory.write_config(to_table(self.config))
+            try:
+                async with progress.showing():
+                    await self._complete(progress)
+            except FatalModelError as error:
+                raise RunError(str(error)) from None
+        if tally.errors.total() == tally.episodes:
+            kind, count = tally.errors.most_common(1)[0]
+            raise RunError(
+                f"all {tally.episodes} episodes failed, {count} of them with {tally.first_failures[kind]}\n"
+                f"Their tracebacks are in {self.directory.traces}"
+            )
+        return self._summary(progress)
+
+    async def _complete(self, progress: Progress) -> None:
+        async with AsyncExitStack() as stack:
+            runner, info = await self._start_env(stack)
+            plan = Plan.of(self.config, info)
+            done = self._take_up(plan, progress.tally) if self.resume else {}
+            missing = plan.episodes - progress.tally.episodes
+            log.info("Running %d of %d episodes into %s", missing, plan.episodes, self.directory.path)
+            # The engine is by far the slowest to start, so it waits until nothing else can go wrong.
+            base_url = await stack.enter_async_context(self.engine()) if self.engine and missing else None
+            requests = plan.requests(to_table(self._policy(base_url)), done)
+            progress.begin(plan.episodes)
+            with self._recording(progress) as traces:
+                await run_requests(runner, requests, self._requests_at_once(plan), traces, progress)
+
+    async def _start_env(self, stack: AsyncExitStack) -> tuple[Runner, EnvInfo]:
+        if not self.config.server:
+            runner = EnvRunner(self.config.env, functions=self.functions)
+            return await stack.enter_async_context(runner), runner.info
+        from treadle.serve.local import local_server
+
+        if self.config.serve.address != type(self.config.serve)().address:
+            log.warning("--serve.address is for treadle serve; an eval's own server takes a free port")
+        server_log = self.directory.logs / "envs" / "eval" / f"{file_name(self.name)}.log"
+        client = await stack.enter_async_context(local_server(self.config.env, self.config.hosting, server_log))
+        return client, await client.info()
+
+    def _take_up(self, plan: Plan, tally: Tally) -> Slots:
+        done = keep_scored_episodes(self.directory, plan)
+        self.directory.summary.unlink(missing_ok=True)
+        self.directory.metrics.unlink(missing_ok=True)
+        self.directory.write_config(to_table(self.config))
+        for episode in read_episodes(self.directory.traces):
+            tally.add(episode)
+        return done
+
+    def _policy(self, base_url: str | None) -> Policy:
+        client = self.config.client.model_copy(update={"base_url": base_url or self.config.client.base_url})
+        return Policy(model=self.config.model, client=client, sampling=self.config.sampling)
+
+    def _requests_at_once(self, plan: Plan) -> int | None:
+        bound, size = self.config.max_concurrent, plan.episodes_per_request
+        if bound and size > bound:
+            log.warning("-c is %d, but a group of %d is scored together; running one group at a time", bound, size)
+        return bound and max(1, bound // size)
+
+    @contextmanager
+    def _recording(self, progress: Progress) -> Iterator[JsonlWriter]:
+        """However the block ends, short of a kill, it leaves a summary of exactly the stored episodes."""
+        with JsonlWriter(self.directory.traces) as traces:
+            try:
+                yield traces
+            except BaseException:
+                if traces.size:
+                    log.warning("Stopped early. Continue with: treadle eval --resume %s", self.directory.path)
+                raise
+            finally:
+                if traces.size:
+                    traces.flush()
+                    self._write_results(self._summary(progress))
+                else:
+                    traces.path.unlink()  # So that the same -o will do once the key or the model is put right.
+
+    def _write_results(self, summary: Row) -> None:
+        self.directory.write_summary(summary)
+        figures = {key: summary[key] for key in ("reward", "episodes", "errors")}
+        figures |= {f"pass@{k}": chance for k, chance in summary["pass_at_k"].items()}
+        with JsonlWriter(self.directory.metrics) as metrics:
+            metrics.append({"step": 0} | {f"eval/{self.name}/{key}": value for key, value in figures.items()})
+
+    def _summary(self, progress: Progress) -> Row:
+        return {"env": self.name, "model": self.config.model, "planned": progress.planned, **progress.tally.summary()}
+
+    def _progress(self, tally: Tally) -> Progress:
+        title = f"{self.config.model} on {self.name}"
+        if self.config.rich and sys.stderr.isatty():
+            from treadle.evals.dashboard import Dashboard
+
+            return Dashboard(title, tally)
+        return Progress(title, tally)

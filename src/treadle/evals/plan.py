@@ -1,0 +1,74 @@
+"""Which episodes an eval consists of, and the requests that ask for them."""
+
+import logging
+import random
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from treadle.core.config import Table
+from treadle.core.errors import UsageError
+from treadle.core.requests import EnvInfo, RunRequest
+from treadle.core.seeds import derive_seed
+from treadle.evals.config import EvalConfig
+
+Slots = Mapping[int, int]
+"""A set of episodes: for each task index, a mask with one bit for each slot."""
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Plan:
+    tasks: Sequence[int]
+    num_rollouts: int
+    group_scored: bool
+    seed: int | None
+
+    @classmethod
+    def of(cls, config: EvalConfig, info: EnvInfo) -> Self:
+        return cls(_choose_tasks(config, info), config.num_rollouts, info.group_scored, config.seed)
+
+    @property
+    def episodes(self) -> int:
+        return len(self.tasks) * self.num_rollouts
+
+    @property
+    def episodes_per_request(self) -> int:
+        """Episodes that are scored together travel together."""
+        return self.num_rollouts if self.group_scored else 1
+
+    def requests(self, policy: Table, done: Slots) -> Iterator[RunRequest]:
+        """An episode's seed depends on its task and slot alone, so it is the same however the run is split up."""
+        for task_idx in self.tasks:
+            seed = None if self.seed is None else derive_seed(self.seed, task_idx)
+            missing = [slot for slot in range(self.num_rollouts) if not done.get(task_idx, 0) >> slot & 1]
+            for start in range(0, len(missing), self.episodes_per_request):
+                slots = missing[start : start + self.episodes_per_request]
+                yield RunRequest(task_idx=task_idx, slots=slots, policy=policy, seed=seed)
+
+
+def _choose_tasks(config: EvalConfig, info: EnvInfo) -> Sequence[int]:
+    if info.num_tasks is None:
+        if config.num_tasks is None:
+            raise UsageError(f"{info.name} is endless, so say how many tasks to evaluate with -n (--num-tasks)")
+        if config.shuffle:
+            log.warning("%s is endless, so -s has nothing to shuffle; taking its first tasks", info.name)
+        return range(config.num_tasks)
+    if config.num_tasks and config.num_tasks > info.num_tasks:
+        log.warning("-n is %d, but %s has only %d tasks", config.num_tasks, info.name, info.num_tasks)
+    count = min(config.num_tasks or info.num_tasks, info.num_tasks)
+    return _shuffled_prefix(info.num_tasks, count, config.seed or 0) if config.shuffle else range(count)
+
+
+def _shuffled_prefix(total: int, count: int, seed: int) -> Sequence[int]:
+    """The first `count` steps of a Fisher-Yates shuffle, so a larger `count` only adds to the same tasks."""
+    generator = random.Random(seed)
+    moved: dict[int, int] = {}
+    chosen = array("q")
+    for position in range(count):
+        pick = generator.randrange(position, total)
+        chosen.append(moved.get(pick, pick))
+        moved[pick] = moved.pop(position, position)
+    return chosen

@@ -1,0 +1,49 @@
+"""An eval's summary in words, for the dashboard and for the end of the run."""
+
+from collections.abc import Iterator
+
+from treadle.monitor.records import Row
+from treadle.monitor.text import one_line
+
+_NAME_WIDTH = 60
+_MESSAGE_WIDTH = 300
+
+
+def report_rows(summary: Row) -> Iterator[tuple[str, str]]:
+    """Pairs of a label and one line of printable text."""
+    yield "reward", reward_text(summary)
+    if summary["pass_at_k"]:
+        chances = "   ".join(f"@{k} {chance:.3f}" for k, chance in summary["pass_at_k"].items())
+        yield "pass", f"{chances}   (reward at least {summary['pass_threshold']:g})"
+    for name, agent in summary["agents"].items():
+        yield from _agent_rows(name, agent, alone=len(summary["agents"]) == 1)
+    scored = summary["episodes"] - summary["errors"]
+    truncated = f" ({summary['truncated']:,} cut short by a token limit)" if summary["truncated"] else ""
+    yield "episodes", f"{scored:,} scored{truncated}, {summary['errors']:,} failed"
+    for kind, count in summary["errors_by_type"].items():
+        yield "error", one_line(f"{count:,} x {kind}: {summary['error_examples'][kind]}", _MESSAGE_WIDTH)
+    if any(summary["tokens"].values()):
+        yield "tokens", "{prompt:,} in, {completion:,} out".format(**summary["tokens"])
+
+
+def format_report(summary: Row) -> str:
+    return "\n".join(f"{label:<10}{text}" for label, text in report_rows(summary))
+
+
+def reward_text(summary: Row) -> str:
+    if summary["reward"] is None:
+        return "none scored"
+    if summary["reward_interval"] is None:
+        return f"{summary['reward']:.3f}"
+    low, high = summary["reward_interval"]
+    return f"{summary['reward']:.3f}   (95% interval {low:.3f} to {high:.3f} over {summary['tasks']:,} tasks)"
+
+
+def _agent_rows(name: str, agent: Row, alone: bool) -> Iterator[tuple[str, str]]:
+    if not alone:
+        reward = "not rewarded" if agent["reward"] is None else f"reward {agent['reward']:.3f}"
+        yield "agent", f"{one_line(name, _NAME_WIDTH)}: {reward}, {agent['traces']:,} traces"
+    indent = "" if alone else "  "
+    for label in ("rewards", "metrics"):
+        if means := [f"{one_line(key, _NAME_WIDTH)} {mean:.3f}" for key, mean in agent[label].items()]:
+            yield indent + label, "   ".join(means)

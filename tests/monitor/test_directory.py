@@ -1,0 +1,59 @@
+import json
+
+import pytest
+
+from treadle.core.config_files import read_toml
+from treadle.core.errors import UsageError
+from treadle.monitor.directory import RunDirectory
+
+
+def test_runs_without_a_path_get_fresh_folders_under_outputs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    paths = {RunDirectory.create(None, "../org/model name").path.resolve() for _ in range(3)}
+    assert len(paths) == 3
+    assert {path.parent for path in paths} == {tmp_path / "outputs"}
+
+
+@pytest.mark.parametrize("result", ["traces.jsonl", "metrics.jsonl", "summary.json", "checkpoints", "weights"])
+def test_a_second_run_into_the_same_folder_is_refused(tmp_path, result):
+    RunDirectory.create(tmp_path, "").write_config({"seed": 1})
+    (tmp_path / result).touch()
+    with pytest.raises(UsageError, match=r"already holds a run.*--resume"):
+        RunDirectory.create(tmp_path, "")
+    assert read_toml(RunDirectory.open(tmp_path).config) == {"seed": 1}
+
+
+def test_a_dry_run_does_not_claim_its_folder(tmp_path):
+    dry = RunDirectory.create(tmp_path, "")
+    dry.write_config({})
+    dry.launch.mkdir()
+    assert RunDirectory.create(tmp_path, "").path == tmp_path
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "config.toml"])
+def test_a_folder_with_the_users_own_files_is_refused(tmp_path, name):
+    (tmp_path / name).write_text("mine = true")
+    with pytest.raises(UsageError, match=f"other files, such as {name}"):
+        RunDirectory.create(tmp_path, "")
+    with pytest.raises(UsageError, match="is a file"):
+        RunDirectory.create(tmp_path / name, "")
+
+
+def test_a_live_run_keeps_others_out_until_it_ends(tmp_path):
+    run = RunDirectory.create(tmp_path, "")
+    with run.lock():
+        run.write_config({})
+        with pytest.raises(UsageError, match="still going"):
+            RunDirectory.create(tmp_path, "")
+        with pytest.raises(UsageError, match="still going"), RunDirectory.open(tmp_path).lock():
+            pass
+    with RunDirectory.open(tmp_path).lock():
+        run.write_summary({"reward": 1.0})
+    assert json.loads(run.summary.read_text()) == {"format": 1, "reward": 1.0}
+
+
+def test_opening_what_is_not_a_run_says_why(tmp_path):
+    with pytest.raises(UsageError, match=r"has no config\.toml"):
+        RunDirectory.open(tmp_path)
+    with pytest.raises(UsageError, match="no such directory"):
+        RunDirectory.open(tmp_path / "missing")
