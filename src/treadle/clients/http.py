@@ -8,6 +8,7 @@ import re
 import time
 from email.utils import parsedate_to_datetime
 from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import msgspec
@@ -73,6 +74,7 @@ class Peer:
         self._session = session
         self._config = config
         self._key = key
+        self._proxy = _https_proxy(url)
         self._timeout = aiohttp.ClientTimeout(total=config.request_timeout)
         self._headers = {"Content-Type": content_type} | ({"Authorization": f"Bearer {key}"} if key else {})
 
@@ -113,7 +115,13 @@ class Peer:
         try:
             # A redirect would send the prompt somewhere that the user did not name.
             async with self._session.request(
-                method, url, data=body, headers=self._headers, timeout=self._timeout, allow_redirects=False
+                method,
+                url,
+                data=body,
+                headers=self._headers,
+                timeout=self._timeout,
+                proxy=self._proxy,
+                allow_redirects=False,
             ) as response:
                 answer = await response.read()
         except TimeoutError:
@@ -149,6 +157,13 @@ class _Transient(Exception):
     def __init__(self, message: str, retry_after: float = 0) -> None:
         super().__init__(message)
         self.retry_after = retry_after
+
+
+def _https_proxy(url: str) -> str | None:
+    """Looked up once: aiohttp's `trust_env` would do it on each request, and send what is in ~/.netrc too."""
+    parts = urlsplit(url)
+    proxy = getproxies().get("https") if parts.scheme == "https" else None
+    return proxy if proxy and not proxy_bypass(parts.netloc) else None
 
 
 def _seconds_until(retry_after: str) -> float:

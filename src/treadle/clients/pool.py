@@ -37,7 +37,7 @@ class ClientPool:
         """Cheap after the first call for an endpoint, so it may be called for each episode."""
         if policy.model in self._functions:
             return FunctionClient(self._functions[policy.model])
-        renderer = policy.renderer and await self._renderer(policy.model, policy.renderer)
+        renderer = await self._renderer(policy.model, policy.renderer) if policy.renderer else None
         key = (policy.model, policy.seq_len, renderer, *vars(policy.client).values())
         if key not in self._clients:
             self._clients[key] = self._connect(policy, renderer)

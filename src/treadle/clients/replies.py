@@ -48,5 +48,10 @@ def _tidy_call(call: dict[str, Any], turn: int, position: int) -> dict[str, Any]
         # Nine letters and digits, which is the only form that Mistral's templates accept.
         "id": call.get("id") or f"call{turn:03x}{position:02x}",
         "type": "function",
-        "function": {"name": function.get("name") or "", "arguments": arguments},
+        "function": {"name": encodable(function.get("name") or ""), "arguments": encodable(arguments)},
     }
+
+
+def encodable(text: str) -> str:
+    """JSON can spell half a surrogate pair, which UTF-8 cannot hold. This puts the escape back."""
+    return text.encode(errors="backslashreplace").decode()

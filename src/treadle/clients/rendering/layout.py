@@ -80,7 +80,8 @@ def _resume(
     assert reply.token_ids is not None and reply.mask is not None
     prompt = renderer.template.text(history, tools, True)
     written, start, end_token = renderer.split_reply(history, reply.message, tools)
-    if written.startswith(prompt) and text.startswith(written) and _says_it_all(written[start:], reply.message):
+    sampled = renderer.tokenizer.decode(reply.token_ids[reply.mask])
+    if written.startswith(prompt) and text.startswith(written) and _keeps(written[start:], sampled, reply.message):
         # The sampled end token stands for the template's. After a reply that was cut, the template's is still due.
         end = renderer.end_pattern.match(text, len(written)) if reply.finish_reason != "length" else None
         if end and (end_token or end[0] == renderer.tokenizer.decode(reply.token_ids[-1:])):
@@ -90,10 +91,16 @@ def _resume(
     return (len(history), len(before)) if before != prompt and text.startswith(before) else None
 
 
-def _says_it_all(written: str, message: Message) -> bool:
-    """Some templates drop reasoning even from the newest reply."""
-    squeezed = "".join(written.split())
-    return all("".join(part.split()) in squeezed for part in (text_of(message), message.get("reasoning_content") or ""))
+def _keeps(written: str, sampled: str, message: Message) -> bool:
+    """Whether the template writes all that was sampled, spacing aside. Some drop even the newest reasoning."""
+    parts = (written, sampled, text_of(message), message.get("reasoning_content") or "")
+    written, sampled, content, reasoning = ("".join(part.split()) for part in parts)
+    if sampled.count("think>") > written.count("think>"):  # Empty reasoning leaves no mark on the message.
+        return False
+    if reasoning not in sampled:  # A teacher's, which the template never turned into tokens.
+        reasoning = ""
+    # Reasoning often holds the answer, and may be no more than the answer.
+    return reasoning in written and content in written.replace(reasoning, "", 1)
 
 
 def _encode(

@@ -29,7 +29,8 @@ def _stays_near(node: nodes.Node, names: set[str]) -> bool:
         case nodes.Name(name=name, ctx="load"):
             return name not in names and name not in ("loop", "cycler", "joiner")
         case nodes.For(iter=source, test=None) if _is_conversation(source, names):
-            return all(_stays_near(child, names) for child in node.iter_child_nodes(exclude=("iter",)))
+            is_nested = any(_is_conversation(inner.iter, names) for inner in node.find_all(nodes.For))
+            return not is_nested and all(_stays_near(part, names) for part in node.iter_child_nodes(exclude=("iter",)))
         case nodes.Assign(target=nodes.Name(name=name), node=source) if name in names:
             return _is_conversation(source, names)
         case nodes.Getitem(node=source, arg=index) if _is_conversation(source, names):

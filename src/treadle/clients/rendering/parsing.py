@@ -74,7 +74,7 @@ def _parse_by_response_template(
         parsed = parse_response(text, response_template, prefix=tokenizer.decode(header), tools=tools)
     except (ValueError, KeyError, TypeError):
         return {"content": "", "tool_calls": [tags.read_call(text)]} if tools else {"content": text}
-    calls = [call.get("function", call) if isinstance(call, dict) else {} for call in parsed.get("tool_calls") or []]
+    calls = [call.get("function", call) if isinstance(call, dict) else call for call in parsed.get("tool_calls") or []]
     return {
         "content": parsed.get("content") or "",
         "reasoning_content": parsed.get("reasoning_content") or parsed.get("thinking") or parsed.get("reasoning"),

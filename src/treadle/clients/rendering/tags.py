@@ -54,7 +54,6 @@ def read_call(block: str) -> dict[str, Any]:
 def json_object(text: Any) -> dict[str, Any] | None:
     try:
         value = json.loads(text) if isinstance(text, str) else text
-        json.dumps(value, ensure_ascii=False).encode()  # Half a surrogate pair parses, but can never be stored.
     except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None

@@ -9,6 +9,7 @@ from treadle.clients.errors import ModelError
 from treadle.clients.rendering import tags
 from treadle.clients.rendering.locality import is_local
 from treadle.clients.rendering.tokenizer import TokenizerSpec
+from treadle.clients.replies import encodable
 from treadle.core.messages import Message, ToolSchema, text_of
 
 # Made-up conversations show what a template does. Their words are in no template.
@@ -64,7 +65,8 @@ class ChatTemplate:
         content = message.get("content")
         if isinstance(content, list) and (kinds := {part.get("type") for part in content} - {"text"}):
             raise TemplateError(f"only text can be rendered as tokens, but a message has a part of type {kinds.pop()}")
-        prepared = {key: value for key, value in message.items() if value} | {"content": text_of(message)}
+        prepared: Message = {key: value for key, value in message.items() if value}
+        prepared["content"] = text_of(message)
         if message["role"] == "developer" and "developer" not in self._source:
             prepared["role"] = "system"
         if self._inlines_reasoning and "reasoning_content" in prepared:
@@ -97,4 +99,4 @@ class ChatTemplate:
             )
         except Exception as error:  # A template is a program, and may raise anything.
             raise TemplateError(f"the chat template refused the conversation: {error}") from None
-        return str(texts[0])
+        return encodable(texts[0])
