@@ -18,6 +18,7 @@ from pydantic.fields import FieldInfo
 from treadle.core.config import Config, Location, Table, alternatives, flag_name
 from treadle.core.errors import UsageError
 from treadle.core.plugins import PluginKind
+from treadle.envs.config import EnvConfig, config_class_of
 
 _COMMON_FLAGS = [
     ("@ FILE", "Read settings from a TOML file. Later files win, and flags win over files."),
@@ -73,6 +74,8 @@ def _describe(config_class: type[Config], table: Any, at: Location) -> Iterator[
 
 def _typed(declared: type[Config], field: FieldInfo, block: Any) -> type[Config]:
     """The `Config` of the plugin that `block` names, where the field holds a plugin."""
+    if declared is EnvConfig:
+        return config_class_of(block)
     for validator in field.metadata:
         kind = getattr(validator.func, "__self__", None) if isinstance(validator, BeforeValidator) else None
         if isinstance(kind, PluginKind) and isinstance(block, dict) and isinstance(block.get(kind.key), str):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from pydantic import Field
 
 from treadle.core.task import Task, opening_messages
-from treadle.envs.config import AgentConfig, EnvConfig
+from treadle.envs.config import AgentConfig, SingleAgentConfig
 from treadle.envs.env import Env
 from treadle.envs.judges import JudgeError, marking_prompt, read_mark, transcript
 
@@ -15,9 +15,7 @@ if TYPE_CHECKING:
 
 
 class SingleAgent(Env):
-    class Config(EnvConfig):
-        agent: AgentConfig = Field(default_factory=AgentConfig)
-        """The agent that takes the task."""
+    Config = SingleAgentConfig
 
     async def run(self, task: Task, agents: "Agents") -> None:
         await agents.agent.run(task)
@@ -26,7 +24,7 @@ class SingleAgent(Env):
 class BestOfN(Env):
     """Several attempts at the task. Each gets the metrics `best` and `pass_at_n`."""
 
-    class Config(SingleAgent.Config):
+    class Config(SingleAgentConfig):
         n: int = Field(4, ge=1)
         """Attempts in each episode."""
         threshold: float = 1
@@ -46,7 +44,7 @@ class BestOfN(Env):
 class UserSim(Env):
     """A second model plays the user. It is given the task's prompt as its goal, which the agent never sees."""
 
-    class Config(SingleAgent.Config):
+    class Config(SingleAgentConfig):
         user: AgentConfig = Field(default_factory=lambda: AgentConfig(trainable=False, max_turns=8))
         """The agent that plays the user."""
         persona: str = "You are a person who is talking to an assistant. Write only your own next message."
@@ -71,7 +69,7 @@ class UserSim(Env):
 class AgenticJudge(Env):
     """A second agent, which may use tools to check the work, adds the reward `grader`."""
 
-    class Config(SingleAgent.Config):
+    class Config(SingleAgentConfig):
         grader: AgentConfig = Field(default_factory=lambda: AgentConfig(trainable=False, max_turns=16))
         """The agent that marks the work."""
         criterion: str = "The task is solved correctly and completely."

@@ -1,6 +1,7 @@
 """The [env] block: what runs."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationError, model_validator
@@ -187,6 +188,11 @@ class EnvConfig(Config):
         return table
 
 
+class SingleAgentConfig(EnvConfig):
+    agent: AgentConfig = Field(default_factory=AgentConfig)
+    """The agent that takes the task."""
+
+
 def _over_defaults(defaults: Config, table: Table) -> Table:
     if "id" in table and table["id"] != getattr(defaults, "id", None):
         return table
@@ -204,13 +210,26 @@ def env_class(env_id: Any, taskset_id: Any) -> Any:
     return ENVS.load(id_of(env_id or TASKSETS.load(id_of(taskset_id)).env or ENVS.default))
 
 
+def _ids_in(block: Table) -> tuple[Any, Any]:
+    taskset = block.get("taskset")
+    taskset_id = taskset.get("id") if isinstance(taskset, dict) else getattr(taskset, "id", taskset)
+    return None if block.get("id") == "None" else block.get("id"), taskset_id
+
+
+def config_class_of(block: Any) -> type[EnvConfig]:
+    """For listing the keys of an [env] table that may be unfinished or wrong."""
+    if isinstance(block, dict) and any(ids := _ids_in(block)):
+        with suppress(UsageError):
+            found: type[EnvConfig] = env_class(*ids).Config
+            return found
+    return SingleAgentConfig
+
+
 def configure_env(block: Any) -> Any:
     """Types an [env] table with the `Config` of the env that will run it."""
     if not isinstance(block, dict):
         return block
-    env_id = None if block.get("id") == "None" else block.get("id")
-    taskset = block.get("taskset")
-    taskset_id = taskset.get("id") if isinstance(taskset, dict) else getattr(taskset, "id", taskset)
+    env_id, taskset_id = _ids_in(block)
     try:
         env = env_class(env_id, taskset_id)
     except UsageError as error:

@@ -72,6 +72,7 @@ class Deadlines:
         if seconds is None:
             return await work
         loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
 
         def expire(stalled_before: float) -> None:
             nonlocal timer

@@ -35,7 +35,8 @@ async def mcp_tools(
     # In a task of its own, because the SDK cancels the task that opened a connection when that connection breaks.
     holder = asyncio.create_task(hold_connection())
     try:
-        await asyncio.wait([ready, holder], timeout=timeout.startup, return_when=asyncio.FIRST_COMPLETED)
+        outcomes: list[asyncio.Future[Any]] = [ready, holder]
+        await asyncio.wait(outcomes, timeout=timeout.startup, return_when=asyncio.FIRST_COMPLETED)
         if not ready.done():
             silence = f"no answer in {timeout.startup:g} s (--env.timeout.startup)"
             reason = _describe(holder.exception()) if holder.done() else silence

@@ -31,6 +31,7 @@ class Watchdog:
         self._watched = threading.get_ident()
         if threading.current_thread() is threading.main_thread():
             signal.signal(_SIGNAL, _interrupt_if_due)
+            signal.signal(signal.SIGVTALRM, _interrupt_if_due)
             _on_main_thread.add(self)
         self._thread.start()
 
@@ -41,18 +42,27 @@ class Watchdog:
 
     def __call__(self, name: str, seconds: float) -> Self:
         self._due = time.monotonic() + seconds
+        # A regular expression keeps the interpreter's lock from the patrolling thread, but not from the kernel's timer.
+        self._set_cpu_timer(seconds)
         return self
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, *_: object) -> None:
-        self._due = None
+        was_due, self._due = self.is_due, None
+        self._set_cpu_timer(0)
+        if was_due:  # Even if a bare `except` swallowed the interrupt and returned a score.
+            raise Overrun
 
     @property
     def is_due(self) -> bool:
         due = self._due
         return due is not None and time.monotonic() > due
+
+    def _set_cpu_timer(self, seconds: float) -> None:
+        if self in _on_main_thread:
+            signal.setitimer(signal.ITIMER_VIRTUAL, seconds, seconds and _TICK_SECONDS)
 
     def _patrol(self) -> None:
         while not self._stopped.wait(_TICK_SECONDS):
