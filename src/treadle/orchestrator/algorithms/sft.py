@@ -56,7 +56,7 @@ class SFT(Algorithm):
 
 def _end_loss_at(seq_len: int, trace: Trace) -> None:
     """A chat teacher cannot count the student's tokens, so it may run past the limit that would have stopped it."""
-    for index, node in enumerate(trace.nodes):
+    for node in trace.nodes:
         if node.ce_weights is None:
             continue
         room = seq_len - sum(trace.nodes[above].num_tokens for above in trace.path_to(node.parent))
