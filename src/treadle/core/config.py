@@ -19,6 +19,10 @@ class FlagText(str):
     """A value from the command line. Unlike a TOML string it has no type yet: its field decides."""
 
 
+class Layered(dict[str, Any]):
+    """A table merged from several files, with later files' keys last. Of two spellings of a key, the last wins."""
+
+
 class ConfigWarning(UserWarning):
     """A config loads, but should be changed."""
 
@@ -35,7 +39,9 @@ class ConfigError(UsageError):
 class Config(BaseModel):
     """A field's docstring is its `--help` text."""
 
-    model_config = ConfigDict(extra="forbid", defer_build=True, allow_inf_nan=False, protected_namespaces=())
+    model_config = ConfigDict(
+        extra="forbid", defer_build=True, allow_inf_nan=False, validate_default=True, protected_namespaces=()
+    )
 
     aliases: ClassVar[Mapping[str, str]] = {}
     """Other spellings of a key, as `{spelling: field}`."""
@@ -51,7 +57,8 @@ class Config(BaseModel):
         # A key may come under two spellings, and a flag must win over a file whichever each used.
         for key, value in sorted(data.items(), key=lambda item: isinstance(item[1], FlagText)):
             name = cls.aliases.get(key, key)
-            if name in table and table[name] != value and not isinstance(value, FlagText):
+            overrides = isinstance(value, FlagText) or isinstance(data, Layered)
+            if name in table and table[name] != value and not overrides:
                 raise ValueError(f"{name} is set twice, under two spellings; keep one")
             field = cls.model_fields.get(name)
             table[name] = _read_value(value, field.annotation) if field else value

@@ -6,7 +6,7 @@ from typing import Any
 
 import tomli_w
 
-from treadle.core.config import Table
+from treadle.core.config import Layered, Table
 from treadle.core.errors import UsageError
 
 CONFIG_FORMAT = 1
@@ -44,10 +44,10 @@ def is_resolved_config(path: Path) -> bool:
 
 def merge(base: Table, override: Table) -> Table:
     """Tables merge key by key; any other value, a list included, is replaced whole."""
-    merged = dict(base)
+    merged = Layered(base)
     for key, value in override.items():
-        both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
-        merged[key] = merge(merged[key], value) if both_tables else value
+        earlier = merged.pop(key, None)
+        merged[key] = merge(earlier, value) if isinstance(value, dict) and isinstance(earlier, dict) else value
     return merged
 
 
