@@ -1,0 +1,54 @@
+"""Keep a growing list sorted: several turns, with a reward for each."""
+
+import random
+from difflib import SequenceMatcher
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from treadle.core.task import Task
+from treadle.core.trace import Trace
+from treadle.envs.hooks import reward
+from treadle.tasksets.generated import Generated, GeneratedConfig
+from treadle.tasksets.reverse_words import WORDS
+
+
+class SortTask(Task):
+    additions: list[list[str]]
+    """The words that each turn adds."""
+
+
+class AlphabetSort(Generated):
+    class Config(GeneratedConfig):
+        turns: int = Field(3, ge=1)
+        """How often words are added."""
+        words_per_turn: int = Field(2, ge=1)
+        """How many each time."""
+
+        @model_validator(mode="after")
+        def _check_enough_words(self) -> Self:
+            if self.turns * self.words_per_turn > len(WORDS):
+                raise ValueError(f"turns times words_per_turn can be at most {len(WORDS)}, the number of words")
+            return self
+
+    def generate(self, draw: random.Random) -> SortTask:
+        count = self.config.words_per_turn
+        words = draw.sample(WORDS, self.config.turns * count)
+        return SortTask(
+            prompt=f"Write these words in alphabetical order: {' '.join(words[:count])}",
+            answer=[" ".join(sorted(words[:end])) for end in range(count, len(words) + 1, count)],
+            additions=[words[start : start + count] for start in range(0, len(words), count)],
+        )
+
+    async def respond(self, task: SortTask, trace: Trace) -> str | None:
+        if trace.num_turns >= len(task.additions):
+            return None
+        return f"Add these words and write the whole list in order: {' '.join(task.additions[trace.num_turns])}"
+
+    @reward
+    def order(self, task: SortTask, trace: Trace) -> list[float]:
+        """Each turn's share of 1. A turn that was never reached earns nothing."""
+        return [
+            SequenceMatcher(None, reply.strip().lower(), expected, autojunk=False).ratio() / len(task.answer)
+            for reply, expected in zip(trace.replies, task.answer, strict=False)
+        ]

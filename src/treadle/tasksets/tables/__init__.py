@@ -1,0 +1,1 @@
+"""Reading rows from the files and data sets that people keep their problems in."""

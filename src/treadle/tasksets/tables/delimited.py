@@ -1,0 +1,74 @@
+"""CSV and TSV as spreadsheets save them. Every cell stays text."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+
+from treadle.core.errors import UsageError
+
+_DELIMITERS = ",;\t|"
+_ROWS_ABOVE_HEADER = 20
+
+Record = tuple[int, list[str]]
+
+
+def column_key(name: str) -> str:
+    """A column's name without the case and spacing that differ from one export to the next."""
+    return re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").strip().lower())
+
+
+def read_delimited(text: str, file: str, header_names: Collection[str]) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row with its line number. Title rows, blank rows and repeats of the header hold no data."""
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    delimiter, (header_line, header) = _find_header(text, file, header_names)
+    columns = [column_key(name) for name in header]
+    if repeated := [name for name in columns if name and columns.count(name) > 1]:
+        raise UsageError(f"{file}, line {header_line}: two columns are called {repeated[0]!r}")
+    named = max(position for position, name in enumerate(columns, 1) if name)
+    # An index that was saved with the table has no name. Past the last named column, a cell is a stray.
+    keys = [name or f"column_{position}" for position, name in enumerate(columns[:named], 1)]
+    for line, cells in _records(text, delimiter, file):
+        if line <= header_line or list(map(column_key, cells)) == columns:
+            continue
+        if len(cells) < named or any(cells[named:]):
+            raise UsageError(
+                f"{file}, line {line}: {len(cells)} cells, but the header on line {header_line} has {named}. "
+                f"A cell that holds {delimiter!r} or a line break needs double quotes around it"
+            )
+        yield line, {key: cell for key, name, cell in zip(keys, columns, cells, strict=False) if name or cell}
+
+
+def _find_header(text: str, file: str, names: Collection[str]) -> tuple[str, Record]:
+    """The widest candidate wins, since a title can be the very word that names a column."""
+    candidates: list[tuple[str, Record]] = []
+    for delimiter in _DELIMITERS:
+        with suppress(UsageError):  # Quotes that are sound under one delimiter are not under another.
+            for record in itertools.islice(_records(text, delimiter, file), _ROWS_ABOVE_HEADER):
+                if any(column_key(cell) in names for cell in record[1]):
+                    candidates.append((delimiter, record))
+                    if sum(map(bool, record[1])) > 1:
+                        break
+    if not candidates:
+        first_line = text.strip().partition("\n")[0]
+        raise UsageError(
+            f"{file} has no header row with a column called {' or '.join(names)}; it starts with {first_line!r:.120}. "
+            "Add a header, or name the columns with prompt_column and answer_column"
+        )
+    return min(candidates, key=lambda found: (sum(map(bool, found[1][1])) == 1, found[1][0]))
+
+
+def _records(text: str, delimiter: str, file: str) -> Iterator[Record]:
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = 1
+    try:
+        for cells in reader:
+            if any(stripped := [cell.strip() for cell in cells]):
+                yield line, stripped
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise UsageError(
+            f'{file}, line {line}: bad quoting ({error}). Inside a quoted cell, write a double quote as ""'
+        ) from None

@@ -1,0 +1,15 @@
+import os
+import subprocess
+import sys
+
+from tests.support.commands import treadle
+
+
+def test_the_scaffold_passes_its_test_and_installs_as_a_plugin(tmp_path):
+    treadle("init", "my-env", cwd=tmp_path)
+    subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path / "my-env", check=True, timeout=120)
+    install = ["pip", "install", "-q", "--no-build-isolation", "--target", "site", "./my-env"]
+    subprocess.run([sys.executable, "-m", *install], cwd=tmp_path, check=True, timeout=120)
+    env = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
+    assert "size = 7" in treadle("eval", "my-env", "-m", "m", "--env.taskset.size", 7, "--dry-run", env=env).stdout
+    assert "already exists" in treadle("init", "my-env", cwd=tmp_path, status=2).stderr
