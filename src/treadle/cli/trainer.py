@@ -23,9 +23,12 @@ def main(argv: list[str]) -> None:
 
 
 def _build_trainer(config: RunConfig, args: RoleArgs) -> "Trainer":
-    from treadle.models.loading import load_model
+    from treadle.models.loading import load_model, pick_device
+    from treadle.trainer.heap import keep_freed_memory
     from treadle.trainer.trainer import Trainer
 
+    if pick_device(config.model.device).type == "cpu":
+        keep_freed_memory()
     model = load_model(config.model)
     if config.seq_len > model.max_seq_len:
         raise UsageError(f"--seq-len is {config.seq_len}, but {model.name} takes at most {model.max_seq_len} tokens")

@@ -100,7 +100,7 @@ class LoadedModel:
 
 def load_model(config: ModelConfig) -> LoadedModel:
     disable_progress_bar()
-    device = _pick_device(config.device)
+    device = pick_device(config.device)
     module = _read_module(config.name).to(device).eval()
     try:
         tokenizer = AutoTokenizer.from_pretrained(config.name, trust_remote_code=False)
@@ -126,7 +126,7 @@ def _read_module(name: str) -> Any:
     return module
 
 
-def _pick_device(name: str) -> torch.device:
+def pick_device(name: str) -> torch.device:
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     device = torch.device(name)
