@@ -8,8 +8,8 @@ from treadle.core.episode import Episode
 from treadle.orchestrator.batch import Batch
 from treadle.orchestrator.config import OrchestratorConfig
 from treadle.orchestrator.metrics import Tally, by_source
-from treadle.orchestrator.progress import Progress
 from treadle.orchestrator.sources import Source
+from treadle.orchestrator.totals import Totals
 
 _HIGH_MISMATCH_KL = 0.05
 _HIGH_STALE_SHARE = 0.25
@@ -71,17 +71,17 @@ class Diagnosis:
         return self._streaks[key]
 
 
-def ending(config: OrchestratorConfig, max_steps: int, progress: Progress, batch: Batch) -> Ending | None:
-    """Why the step that `progress` has just counted is the last, if it is."""
-    is_last = progress.step >= max_steps
-    if progress.failed_steps >= config.max_failed_steps or (is_last and not progress.scored):
+def ending(config: OrchestratorConfig, max_steps: int, totals: Totals, batch: Batch) -> Ending | None:
+    """Why the step that `totals` has just counted is the last, if it is."""
+    is_last = totals.step >= max_steps
+    if totals.failed_steps >= config.max_failed_steps or (is_last and not totals.scored):
         failure = Tally(batch.episodes).first_failure
         detail = f"\n{failure.traceback.rstrip()}" if failure and failure.traceback else ""
-        return Ending(f"every episode of the last {progress.failed_steps} steps failed. {failure}{detail}", True)
-    if progress.tied_steps >= config.max_tied_steps:
-        steps = f"{progress.tied_steps} steps in a row had nothing to train on (orchestrator.max_tied_steps)"
-        never = "" if progress.updates else ". The model was never updated"
-        return Ending(f"{steps}: {_why_empty(batch.episodes)}{never}", not progress.updates)
+        return Ending(f"every episode of the last {totals.failed_steps} steps failed. {failure}{detail}", True)
+    if totals.tied_steps >= config.max_tied_steps:
+        steps = f"{totals.tied_steps} steps in a row had nothing to train on (orchestrator.max_tied_steps)"
+        never = "" if totals.updates else ". The model was never updated"
+        return Ending(f"{steps}: {_why_empty(batch.episodes)}{never}", not totals.updates)
     return Ending("max_steps") if is_last else None
 
 

@@ -21,10 +21,10 @@ from treadle.orchestrator.journal import Journal
 from treadle.orchestrator.ledger import Ledger
 from treadle.orchestrator.metrics import batch_row, prefixed
 from treadle.orchestrator.online_evals import EvalHistory, OnlineEval
-from treadle.orchestrator.progress import Progress
 from treadle.orchestrator.rollouts import Rollouts
 from treadle.orchestrator.setup import Setup
 from treadle.orchestrator.sources import Source
+from treadle.orchestrator.totals import Totals
 from treadle.orchestrator.weight_sync import WeightSync
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ async def orchestrate(setup: Setup, run: RunDirectory, checkpoint: Path | None) 
         outcome = {"status": "failed", "failure": message}
         raise
     finally:
-        summary = orchestrator.summary() if orchestrator else Progress(episode_tokens=0).summary()
+        summary = orchestrator.summary() if orchestrator else Totals(episode_tokens=0).summary()
         run.write_summary(outcome | summary)
 
 
@@ -56,7 +56,7 @@ class Orchestrator:
         self, setup: Setup, run: RunDirectory, journal: Journal, sources: dict[str, Source], evals: list[OnlineEval]
     ) -> None:
         self._setup, self._run, self._journal, self._sources, self._evals = setup, run, journal, sources, evals
-        self._progress = Progress(episode_tokens=setup.seq_len)
+        self._totals = Totals(episode_tokens=setup.seq_len)
         self._ledger = Ledger([source.supply for source in sources.values()], setup.seed)
         never_stale = {name for name, source in sources.items() if not source.algorithm.is_on_policy}
         self._rollouts = Rollouts(Dispatcher(setup.config, setup.max_steps, self._ledger.issue, never_stale), sources)
@@ -75,14 +75,14 @@ class Orchestrator:
         return orchestrator
 
     async def train(self) -> Ending:
-        setup, progress = self._setup, self._progress
-        await self._weights.start(progress.step)
-        if progress.step == 0:
+        setup, totals = self._setup, self._totals
+        await self._weights.start(totals.step)
+        if totals.step == 0:
             await self._evaluate(every_source=True)
-        end = Ending("max_steps") if progress.step == setup.max_steps else None
+        end = Ending("max_steps") if totals.step == setup.max_steps else None
         while end is None:
             batch = await self._step()
-            end = ending(setup.config, setup.max_steps, progress, batch)
+            end = ending(setup.config, setup.max_steps, totals, batch)
             if end:
                 await self._rollouts.cancel()
             await self._evaluate(every_source=end is not None)
@@ -94,8 +94,8 @@ class Orchestrator:
         return end
 
     async def _step(self) -> Batch:
-        step, began = self._progress.step + 1, time.perf_counter()
-        batch = Batch(step, self._setup.config, self._filters, self._progress.episode_tokens)
+        step, began = self._totals.step + 1, time.perf_counter()
+        batch = Batch(step, self._setup.config, self._filters, self._totals.episode_tokens)
         while group := await self._rollouts.next_group(batch.demand):
             ticket, episodes = group
             self._ledger.settle(ticket, await batch.add(self._sources[ticket.source], ticket, episodes))
@@ -112,7 +112,7 @@ class Orchestrator:
         warnings = self._diagnosis.warnings(batch, row.get("trainer/mismatch_kl") or 0)
         seconds = time.perf_counter() - began
         times = {"step": seconds, "episodes": filled - began, "train": trained - filled, "sync": synced - trained}
-        self._progress.count(batch, updated=result.updated, seconds=seconds)
+        self._totals.count(batch, updated=result.updated, seconds=seconds)
         self._journal.write_row(step, row | prefixed("time", times), warnings)
         log.info("step %d: reward %s in %.2f s", step, row["reward/mean"], seconds)
         return batch
@@ -125,7 +125,7 @@ class Orchestrator:
         return row
 
     async def _evaluate(self, *, every_source: bool) -> None:
-        step, began = self._progress.step, time.perf_counter()
+        step, began = self._totals.step, time.perf_counter()
         row: Row = {}
         warnings = []
         for online_eval in self._evals:
@@ -137,10 +137,10 @@ class Orchestrator:
             self._journal.write_row(step, row | {"time/eval": time.perf_counter() - began}, warnings)
 
     def _is_due(self, interval: int | None) -> bool:
-        return interval is not None and self._progress.step % interval == 0
+        return interval is not None and self._totals.step % interval == 0
 
     async def _export(self) -> None:
-        folder = self._run.weights_at(self._progress.step)
+        folder = self._run.weights_at(self._totals.step)
         if not folder.exists():
             folder.parent.mkdir(exist_ok=True)
             await self._setup.trainer.export(folder)
@@ -148,15 +148,13 @@ class Orchestrator:
     async def _save_checkpoint(self) -> None:
         await asyncio.to_thread(self._journal.flush)
         state = {
-            "progress": self._progress,
+            "totals": self._totals,
             "ledger": self._ledger.state_dict(),
             "sources": {name: source.state_dict() for name, source in self._sources.items()},
             "evals": {each.environment.name: each.history for each in self._evals},
         }
         setup = self._setup
-        await write_checkpoint(
-            self._run, self._progress.step, state, setup.trainer.save_checkpoint, setup.ckpt.keep_last
-        )
+        await write_checkpoint(self._run, self._totals.step, state, setup.trainer.save_checkpoint, setup.ckpt.keep_last)
 
     async def restore(self, checkpoint: Path | None) -> None:
         manifest, setup = read_manifest(checkpoint), self._setup
@@ -168,7 +166,7 @@ class Orchestrator:
         if checkpoint is None:
             return
         state = manifest.state
-        self._progress = msgspec.convert(state["progress"], Progress)
+        self._totals = msgspec.convert(state["totals"], Totals)
         self._ledger.load_state_dict(state["ledger"])
         for name in self._sources.keys() & state["sources"].keys():
             self._sources[name].load_state_dict(state["sources"][name])
@@ -176,10 +174,10 @@ class Orchestrator:
             each.history = msgspec.convert(state["evals"].get(each.environment.name, {}), EvalHistory, str_keys=True)
 
     def summary(self) -> dict[str, Any]:
-        weights = self._run.weights_at(self._progress.step)
-        return self._progress.summary() | {
+        weights = self._run.weights_at(self._totals.step)
+        return self._totals.summary() | {
             "weights": str(weights.relative_to(self._run.path)) if weights.exists() else None,
             "ledger": self._ledger.counts(),
             "evals": {each.environment.name: each.summary() for each in self._evals},
-            "examples": [example for each in self._evals for example in each.history.examples.values()],
+            "examples": [example for each in self._evals for example in each.examples],
         }

@@ -76,7 +76,7 @@ def batch_row(batch: Batch) -> Row:
 
 def _agent_values(trace: Trace) -> list[tuple[str, float]]:
     values = {"reward": trace.reward or 0.0, **prefixed("rewards", trace.rewards), **prefixed("metrics", trace.metrics)}
-    return list(prefixed(f"agents/{trace.agent}", values).items())
+    return list(prefixed(f"agent/{trace.agent}", values).items())
 
 
 def _outcomes(episodes: list[Episode]) -> Row:

@@ -81,6 +81,10 @@ class OnlineEval:
         )
         return tally.row(f"eval/{name}"), [warning] if tally.errors else []
 
+    @property
+    def examples(self) -> list[Example]:
+        return [example for example in self.history.examples.values() if example.after is not None]
+
     def summary(self) -> dict[str, Any]:
         rewards = list(self.history.rewards.values()) or [None]
         return {"before": rewards[0], "after": rewards[-1]}

@@ -37,6 +37,16 @@ class TrainSampling(SamplingConfig):
             "whole one, so every importance ratio would be wrong. Lower the temperature instead"
         )
 
+    @field_validator("extra_body")
+    @classmethod
+    def _refuse_extra_body(cls, extra_body: dict[str, Any]) -> dict[str, Any]:
+        if extra_body:
+            raise ValueError(
+                "is for chat requests, but in training the engine is sent token ids. "
+                "Set template variables in orchestrator.renderer.template_kwargs"
+            )
+        return extra_body
+
 
 class SourceConfig(Config):
     misplaced: ClassVar[Mapping[str, str]] = {

@@ -7,7 +7,7 @@ import msgspec
 from treadle.orchestrator.batch import Batch
 
 
-class Progress(msgspec.Struct, kw_only=True):
+class Totals(msgspec.Struct, kw_only=True):
     step: int = 0
     updates: int = 0
     tied_steps: int = 0
@@ -35,7 +35,7 @@ class Progress(msgspec.Struct, kw_only=True):
 
     def summary(self) -> dict[str, Any]:
         return {
-            "steps": self.step,
+            "step": self.step,
             "updates": self.updates,
             "episodes": self.episodes,
             "errors": self.episodes - self.scored,

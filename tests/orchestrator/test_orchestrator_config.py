@@ -1,0 +1,108 @@
+import copy
+import tomllib
+
+import pytest
+
+from treadle.core.config import ConfigError, ConfigWarning, to_table, validate
+from treadle.core.config_files import dump_toml
+from treadle.orchestrator.config import OrchestratorConfig
+
+ENV = {"taskset": {"id": "words"}}
+
+
+def load(**table):
+    return validate(OrchestratorConfig, table)
+
+
+def train(*sources, **settings):
+    return {"train": {"source": list(sources), **settings}}
+
+
+@pytest.mark.parametrize("split", ["train", "eval"])
+@pytest.mark.parametrize(
+    ("old", "new", "advice"),
+    [
+        ({"taskset": {"id": "words"}}, {"env": ENV}, "env.taskset"),
+        (
+            {"env": ENV, "harness": {"id": "h"}},
+            {"env": {**ENV, "agent": {"harness": {"id": "h"}}}},
+            "env.agent.harness",
+        ),
+        (
+            {"env": ENV, "num_workers": 3},
+            {"env": ENV, "serve": {"pool": {"type": "static", "num_workers": 3}}},
+            "serve.pool",
+        ),
+        ({"env": ENV, "num_workers": "auto"}, {"env": ENV}, "elastic"),
+        ({"env": ENV, "pool": {"max_workers": 2}}, {"env": ENV, "serve": {"pool": {"max_workers": 2}}}, "serve.pool"),
+        ({"id": "old", "args": {"n": 1}}, {"legacy": {"id": "old", "args": {"n": 1}}}, "legacy.args"),
+        ({"id": "old", "extra_env_kwargs": {}}, {"legacy": {"id": "old", "extra_env_kwargs": {}}}, "legacy.id"),
+    ],
+)
+def test_an_older_spelling_loads_with_a_warning_that_gives_the_new_one(split, old, new, advice):
+    table = {split: {"env": [old]}}
+    original = copy.deepcopy(table)
+    with pytest.warns(ConfigWarning) as caught:
+        config = load(**table)
+    assert config == load(**{split: {"source": [new]}})
+    told = "\n".join(str(warning.message) for warning in caught)
+    assert f"write [[orchestrator.{split}.source]]" in told
+    assert advice in told
+    assert table == original
+
+
+@pytest.mark.filterwarnings("ignore::treadle.core.config.ConfigWarning")
+@pytest.mark.parametrize(
+    ("table", "told"),
+    [
+        (train({"env": ENV, "taskset": {"id": "other"}}), "taskset: is the older spelling of env.taskset"),
+        (train({"env": ENV, "pool": {}, "num_workers": 2}), "num-workers: is the older spelling of serve.pool"),
+        (train({"env": ENV}, env=[{"env": ENV}]), "env: is the older spelling of source"),
+        (train({"env": ENV, "id": "old"}), "both env and legacy"),
+        (train({"name": "empty"}), "needs something to run"),
+        (train({"env": ENV}, {"env": ENV}), "2 sources are called 'words'"),
+        (train({"env": ENV, "address": "tcp://a:1"}), "env_server_addresses"),
+        (train({"env": ENV, "serve": {"address": "tcp://a:1"}}), "env_server_addresses"),
+        ({**train({"env": ENV}), "env_server_addresses": {"words": "tcp://a:1"}}, "Valid keys: train/words"),
+        (train(sampling={"temperature": 0}), "train.sampling.temperature: must be above 0"),
+        (train(sampling={"top_p": 0.9}), "top-p: .*importance ratio"),
+        (train({"env": ENV, "sampling": {"top_k": 1}}), "source.0.sampling.top-k: .*importance ratio"),
+        (train(sampling={"extra_body": {"top_k": 5}}), "extra-body: .*token ids"),
+        ({"seq_len": 9}, "seq_len at the top level"),
+        ({"env_install_prerelease": True}, "no counterpart"),
+        ({"client": {"timeout": 9}}, "request_timeout"),
+        ({"client": {"connect_timeout": 9}}, "no counterpart"),
+        ({"client": {"base_url": "http://a"}}, "the launcher knows"),
+    ],
+)
+def test_a_mistake_is_refused_with_its_reason(table, told):
+    with pytest.raises(ConfigError, match=told):
+        load(**table)
+
+
+def test_cutoffs_are_fine_where_nothing_is_trained_or_nothing_is_cut():
+    config = load(**train(sampling={"top_p": 1}), eval={"sampling": {"temperature": 0, "top_k": 5}})
+    assert (config.train.sampling.top_p, config.eval.sampling.top_k) == (1, 5)
+
+
+def test_sources_are_named_and_listed_train_first():
+    sources = [{"env": ENV, "name": "mine"}, {"env": {"id": "duel", **ENV}}, {"legacy": {"id": "old"}}]
+    config = load(eval={"source": [{"env": {"taskset": "words"}}]}, **train(*sources))
+    names = [f"{split}/{source.resolved_name}" for split, source in config.sources()]
+    assert names == ["train/mine", "train/duel+words", "train/old", "eval/words"]
+
+
+def test_addresses_are_not_checked_against_a_config_with_no_sources():
+    assert load(env_server_addresses={"train/any": "tcp://a:1"}).sources() == []
+
+
+def test_a_batch_that_must_be_rounded_up_says_so():
+    with pytest.warns(ConfigWarning, match="will hold 12 episodes"):
+        load(batch_size=10, group_size=4, **train({"env": ENV}))
+
+
+def test_settings_that_are_turned_off_survive_writing_and_reading():
+    source = {"env": ENV, "algo": {"type": "rae", "decay": 0.5}, "curriculum": {"easy_threshold": "None"}}
+    config = load(eval="None", logprob_check="None", filters=[], **train(source, sampling={"temperature": "None"}))
+    assert (config.eval, config.logprob_check) == (None, None)
+    assert load(**tomllib.loads(dump_toml(to_table(config)))) == config
