@@ -1,0 +1,37 @@
+import os
+
+import pytest
+from filelock import FileLock
+
+import treadle as td
+
+
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory):
+    """One folder for all of a session's test processes."""
+    base = tmp_path_factory.getbasetemp()
+    return base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(shared_folder):
+    from tests.support.models import tiny_model_folder
+
+    with FileLock(shared_folder / "model.lock"):
+        folder = shared_folder / "llama-0"
+        return folder if folder.exists() else tiny_model_folder(shared_folder)
+
+
+@pytest.fixture(scope="session")
+def trained_run(shared_folder, tiny_llama):
+    """A finished 12-step run on a one-turn and a two-turn source, with evals. Copy it before changing it."""
+    from tests.support.training import run_table, source
+
+    folder = shared_folder / "trained-run"
+    with FileLock(shared_folder / "run.lock"):
+        if not folder.exists():
+            evals = {"interval": 6, "num_examples": 8, "sampling": {"temperature": 0}, "source": [source("Letters")]}
+            sources = [source("Letters"), source("Letters", "dialogue", turns=2)]
+            settings = {"max_steps": 12, "orchestrator": {"batch_size": 32, "eval": evals}, "ckpt": {"interval": 4}}
+            td.train(run_table(tiny_llama, sources, **settings), output_dir=folder)
+    return td.load_run(folder)

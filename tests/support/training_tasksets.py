@@ -1,0 +1,34 @@
+"""A user's own file: tasksets that a tiny random model can learn in a few steps."""
+
+import asyncio
+import os
+
+import treadle as td
+
+
+class Letters(td.Taskset):
+    class Config(td.TasksetConfig):
+        size: int = 24
+        turns: int = 1
+        slow_every: int | None = None
+
+    def load(self):
+        return [td.Task(prompt=f"Say {number}") for number in range(self.config.size)]
+
+    async def respond(self, task, trace):
+        if self.config.slow_every and task.idx % self.config.slow_every == 0:
+            await asyncio.sleep(0.5)
+        return "More" if trace.num_turns < self.config.turns else None
+
+    @td.reward
+    def letters(self, trace):
+        return min(1, sum(c.isascii() and c.isalpha() for c in "".join(trace.replies)) / (6 * self.config.turns))
+
+    @td.metric
+    def worker(self):
+        return os.getpid()
+
+
+class Broken(Letters):
+    def letters(self, trace):
+        raise KeyError("no such column")
