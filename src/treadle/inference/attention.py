@@ -49,13 +49,13 @@ class CachedAttention:
         masks = self._masks_for(layer.sliding_window, heads // kv_heads, query)
         outputs = []
         for rows, slots, mask in zip(self._rows, self._slots, masks, strict=True):
-            groups = len(mask)
-            cached = self._store.read(name, slots).unflatten(0, (groups, -1)).transpose(1, 2)
+            groups, keys = mask.shape[0], mask.shape[-1]
+            cached = self._store.read(name, slots).view(groups, keys, kv_heads, -1).transpose(1, 2)
             # Query heads that share a KV head become more rows of that head, so its keys are read once.
             folded = queries.index_select(0, rows).view(groups, -1, kv_heads, heads // kv_heads, width)
             folded = folded.transpose(1, 2).flatten(2, 3)
             output = _attend(layer, folded, cached[..., :width], cached[..., width:], mask)
-            output = output.unflatten(2, (-1, heads // kv_heads)).transpose(1, 2)
+            output = torch.unflatten(output, 2, (-1, heads // kv_heads)).transpose(1, 2)
             outputs.append(output.reshape(len(rows), heads, -1))
         return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).index_select(0, self._places)[None]
 

@@ -135,7 +135,8 @@ class BatchedRunner:
                 job.add(token, logprob, (self._cursors[job].version, version))
 
     def _score(self, jobs: list[ScoreJob], temperature: float, version: int) -> None:
-        slots, rows = torch.tensor([s for job in jobs for s in self._cursors[job].slots]).unique(return_inverse=True)
+        every_slot = torch.tensor([slot for job in jobs for slot in self._cursors[job].slots])
+        slots, rows = torch.unique(every_slot, return_inverse=True)
         targets = torch.tensor([target for job in jobs for target in job.targets])
         logprobs = score(lambda chunk: self._logits(slots[chunk].to(self._policy.device)), rows, targets, temperature)
         for job, end in zip(jobs, accumulate(len(job.targets) for job in jobs), strict=True):

@@ -1,11 +1,12 @@
 """Faster linear layers for the few rows of a decode step on a CPU.
 
-At such sizes, equal ways of writing a matrix product differ in speed by two times or more, and which wins depends on
+At such sizes, equal ways of writing a matrix product differ in speed by two times or so, and which wins depends on
 the processor. So each is timed on the engine's real work, and the fastest is kept.
 """
 
 import math
 import time
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable
 from copy import deepcopy
@@ -18,7 +19,8 @@ from treadle.models.loading import LoadedModel
 
 _Product = Callable[[Tensor, Tensor], Tensor]
 
-_MAX_TUNED_ROWS = 64
+_ROW_BOUNDS = (1, 3, 7, 15, 32, 48, 64)
+"""Each range of row counts has its own winner. Beyond the last, the plain product is best."""
 _FIRST_TRIALS = 3
 _TURNS_BETWEEN_TRIALS = 40
 _STRIP = 32
@@ -43,7 +45,7 @@ def _weight_first(rows: Tensor, weight: Tensor) -> Tensor:
 
 def _in_strips(rows: Tensor, weight: Tensor) -> Tensor:
     """Strips of the weight are small enough to be multiplied where they lie, without being packed first."""
-    strips = weight.unflatten(0, (-1, _STRIP))
+    strips = weight.reshape(-1, _STRIP, weight.shape[1])
     return torch.bmm(rows.expand(len(strips), -1, -1), strips.mT).transpose(0, 1).flatten(1)
 
 
@@ -82,7 +84,8 @@ class _TunedLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
         count = input.numel() // self.in_features
-        if not 0 < count <= _MAX_TUNED_ROWS:
+        if not 0 < count <= _ROW_BOUNDS[-1]:
             return nn.functional.linear(input, weight, bias)
-        output = self._contests[weight.shape, count.bit_length()].multiply(input.reshape(count, -1), weight)
+        contest = self._contests[weight.shape, bisect_left(_ROW_BOUNDS, count)]
+        output = contest.multiply(input.reshape(count, -1), weight)
         return (output if bias is None else output + bias).view(*input.shape[:-1], -1)
