@@ -58,3 +58,9 @@ def test_a_damaged_folder_is_named(folder, damaged):
     (folder / damaged).write_text("{")
     with pytest.raises(UsageError, match=f"cannot load the tokenizer of {folder}"):
         load_renderer(str(folder))
+
+
+def test_end_tokens_that_are_no_ids_are_refused(folder):
+    (folder / "generation_config.json").write_text('{"eos_token_id": ["0"]}')
+    with pytest.raises(UsageError, match="eos_token_id must be a token id"):
+        load_renderer(str(folder))

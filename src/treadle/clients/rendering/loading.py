@@ -36,6 +36,7 @@ def load_renderer(model: str, config: RendererConfig | None = None) -> "Renderer
     config = config or RendererConfig()
     try:
         model_config, generation_config = _read_json(model, "config.json"), _read_json(model, "generation_config.json")
+        end_ids = _end_ids(generation_config.get("eos_token_id", model_config.get("eos_token_id")))
         entry = _cache_entry(model, model_config.get("model_type"))
         try:
             spec = msgspec.json.decode(entry.read_bytes(), type=TokenizerSpec)
@@ -45,8 +46,14 @@ def load_renderer(model: str, config: RendererConfig | None = None) -> "Renderer
             _store(entry, built)
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot load the tokenizer of {model} (a folder or a hub id): {error}") from None
-    end_ids = generation_config.get("eos_token_id", model_config.get("eos_token_id"))
-    return Renderer(model, spec, config, [end_ids] if isinstance(end_ids, int) else end_ids or [])
+    return Renderer(model, spec, config, end_ids)
+
+
+def _end_ids(value: Any) -> list[int]:
+    ids = value if isinstance(value, list) else [] if value is None else [value]
+    if not all(isinstance(token_id, int) and token_id >= 0 for token_id in ids):
+        raise ValueError(f"eos_token_id must be a token id or a list of them, got {value!r}")
+    return ids
 
 
 def _find_file(model: str, name: str) -> Path | None:
