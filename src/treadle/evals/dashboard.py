@@ -60,7 +60,7 @@ class Dashboard(Progress):
         results = Table.grid(Column(style="dim", width=10), Column(ratio=1, no_wrap=True), expand=True)
         for label, text in report_rows(self.tally.summary()):
             results.add_row(Text(label), Text(text, _STYLES.get(label, "")))
-        return Group(bar, Text(self.pace(), "dim"), "", results, *(["", self._latest()] if self._recent else []))
+        return Group(bar, Text(self.pace(), "dim"), "", results, "", self._latest())
 
     def _latest(self) -> Table:
         table = Table(box=None, header_style="dim", pad_edge=False, expand=True)
