@@ -164,6 +164,11 @@ async def test_a_run_that_has_learnt_ends_well_on_ties(bench):
     assert bench.run.checkpoint(6).is_dir()
 
 
+async def test_an_agent_is_reported_against_its_baseline(bench):
+    await bench.train(Env(reward=lambda request, slot: 1), 1, batch_size=2, group_size=2, algo="rae")
+    assert bench.rows()[0]["train/a/agent/agent/advantage"] == pytest.approx((1 + 0.95) / 2)
+
+
 def odd_tasks_tie(request, slot):
     return 1 if request.task_idx % 2 else slot
 
@@ -195,6 +200,12 @@ async def test_replacing_is_bounded_when_everything_ties(bench):
 async def test_a_run_that_cannot_learn_is_told_once(bench, env, settings, told):
     await bench.train(env, 3, **settings)
     assert sum(told in warning for warning in bench.warnings) == 1
+
+
+async def test_a_trouble_that_comes_and_goes_is_not_repeated_until_it_has_stayed_away(bench):
+    env = Env(reward=lambda request, slot: 1 / slot if bench.engine.version in (0, 2, 4, 29) else slot)
+    await bench.train(env, 30)
+    assert [row["step"] for row in bench.rows("warnings")] == [1, 30]
 
 
 @pytest.mark.parametrize(("lag", "status"), [(8, "trained"), (2, "stale")])
@@ -279,6 +290,12 @@ async def test_resuming_a_finished_run_trains_nothing(bench):
     summary, env = bench.summary, Env()
     await bench.train(env, 2, resume=True)
     assert (bench.summary, env.requests) == (summary, [])
+
+
+async def test_resuming_a_failed_run_at_its_last_step_does_not_make_it_a_success(bench):
+    for resume in (False, True):
+        with pytest.raises(RunError, match="ZeroDivisionError"):
+            await bench.train(Env(reward=lambda request, slot: 1 / 0), 1, resume=resume)
 
 
 async def test_resuming_with_a_changed_taskset_is_refused(bench):

@@ -48,8 +48,10 @@ class Batch:
     @property
     def demand(self) -> Demand:
         target = self._config.token_batch_size
-        size = self._config.batch_size if target is None else target / self.episode_tokens
-        return Demand(self.step, size - self._graded - self._failed, size)
+        if target is None:
+            return Demand(self.step, self._config.batch_size - self._graded - self._failed, self._config.batch_size)
+        each = self.episode_tokens
+        return Demand(self.step, (target - self.total_tokens) / each - self._failed, target / each)
 
     @property
     def next_demand(self) -> Demand:

@@ -1,33 +1,29 @@
 """Tells the user when a run cannot learn, and decides when to give up."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 from treadle.core.episode import Episode
 from treadle.orchestrator.batch import Batch
 from treadle.orchestrator.config import OrchestratorConfig
 from treadle.orchestrator.metrics import Tally, by_source
 from treadle.orchestrator.sources import Source
-from treadle.orchestrator.totals import Totals
+from treadle.orchestrator.totals import Ending, Totals
 
 _HIGH_MISMATCH_KL = 0.05
 _HIGH_STALE_SHARE = 0.25
 _TIES_BEFORE_WARNING = 3
-
-
-class Ending(NamedTuple):
-    reason: str
-    is_failure: bool = False
+_QUIET_STEPS = 20
 
 
 class Diagnosis:
-    """A warning is given when its condition begins to hold, and not again while it lasts."""
+    """A warning is given when its condition begins to hold, and again only after it has stayed away for a while."""
 
     def __init__(self, sources: Iterable[Source]) -> None:
-        self._streaks: Counter[tuple[str, str]] = Counter()
-        self._have_trained: set[str] = set()
-        self._have_failed: set[str] = set()
+        self._last_held: dict[str, int] = {}
+        # A source that is learning may tie a whole batch by chance. One that has never trained is reported at once.
+        self._ties_to_go: Counter[str] = Counter()
         self._at_start = [
             f"{source.supply.name}: group_size is 1, but {source.algorithm.config.type} compares the episodes of a "
             "group, so every advantage is 0 and nothing is learnt"
@@ -37,38 +33,36 @@ class Diagnosis:
 
     def warnings(self, batch: Batch, mismatch_kl: float) -> list[str]:
         found, self._at_start = self._at_start, []
-        for name, episodes in by_source(batch).items():
-            found += [f"{name}: {warning}" for warning in self._of_source(name, episodes)]
-        if self._streak("", "mismatch", mismatch_kl > _HIGH_MISMATCH_KL) == 1:
-            found.append(
-                f"trainer and sampler differ on this batch (mismatch KL {mismatch_kl:.3g}); "
-                "if that lasts, lower max_off_policy_steps or the learning rate"
-            )
+        conditions = [
+            (f"{name}/{condition}", f"{name}: {warning}")
+            for name, episodes in by_source(batch).items()
+            for condition, warning in self._conditions(name, episodes)
+        ]
+        if mismatch_kl > _HIGH_MISMATCH_KL:
+            advice = "if that lasts, lower max_off_policy_steps or the learning rate"
+            conditions.append(("mismatch", f"trainer and sampler differ (mismatch KL {mismatch_kl:.3g}); {advice}"))
+        for condition, warning in conditions:
+            if batch.step - self._last_held.get(condition, -math.inf) > _QUIET_STEPS:
+                found.append(warning)
+            self._last_held[condition] = batch.step
         return found
 
-    def _of_source(self, name: str, episodes: list[Episode]) -> Iterator[str]:
+    def _conditions(self, name: str, episodes: list[Episode]) -> Iterator[tuple[str, str]]:
         tally, outcomes = Tally(episodes), Counter(episode.status for episode in episodes)
-        if self._streak(name, "failed", tally.errors == tally.episodes) == 1:
-            yield f"all {tally.errors} episodes failed, the first with {tally.first_failure}"
-        elif tally.errors and name not in self._have_failed:
-            yield f"{tally.errors} of {tally.episodes} episodes failed, the first with {tally.first_failure}"
-        if self._streak(name, "truncated", tally.mean("truncated") == 1) == 1:
-            yield "every episode was truncated; raise max_completion_tokens or seq_len unless that is intended"
-        if self._streak(name, "stale", outcomes["stale"] > _HIGH_STALE_SHARE * len(episodes)) == 1:
-            yield f"{outcomes['stale']} of {len(episodes)} episodes were stale; consider a higher max_off_policy_steps"
-        # Now and then a source that is learning ties a whole batch by chance.
-        ties = self._streak(name, "tied", outcomes["filtered"] > 0 and not outcomes["trained"])
-        if ties == (_TIES_BEFORE_WARNING if name in self._have_trained else 1):
-            yield f"nothing to learn from: {_why_empty(episodes)}"
+        if tally.errors == tally.episodes:
+            yield "all failed", f"all {tally.errors} episodes failed, the first with {tally.first_failure}"
+        elif tally.errors:
+            yield "failed", f"{tally.errors} of {tally.episodes} episodes failed, the first with {tally.first_failure}"
+        if tally.mean("truncated") == 1:
+            yield "truncated", "every episode was truncated; raise max_completion_tokens or seq_len if not intended"
+        if outcomes["stale"] > _HIGH_STALE_SHARE * len(episodes):
+            yield "stale", f"{outcomes['stale']} of {len(episodes)} episodes were stale; see max_off_policy_steps"
         if outcomes["trained"]:
-            self._have_trained.add(name)
-        if tally.errors:
-            self._have_failed.add(name)
-
-    def _streak(self, source: str, condition: str, holds: bool) -> int:
-        key = source, condition
-        self._streaks[key] = self._streaks[key] + 1 if holds else 0
-        return self._streaks[key]
+            self._ties_to_go[name] = _TIES_BEFORE_WARNING
+        elif outcomes["filtered"]:
+            self._ties_to_go[name] -= 1
+            if self._ties_to_go[name] <= 0:
+                yield "tied", f"nothing to learn from: {_why_empty(episodes)}"
 
 
 def ending(config: OrchestratorConfig, max_steps: int, totals: Totals, batch: Batch) -> Ending | None:

@@ -14,7 +14,7 @@ from treadle.monitor.directory import RunDirectory
 from treadle.monitor.records import Row
 from treadle.orchestrator.batch import Batch
 from treadle.orchestrator.checkpoints import read_manifest, write_checkpoint
-from treadle.orchestrator.diagnosis import Diagnosis, Ending, ending
+from treadle.orchestrator.diagnosis import Diagnosis, ending
 from treadle.orchestrator.dispatch import Dispatcher
 from treadle.orchestrator.filters.config import FILTERS
 from treadle.orchestrator.journal import Journal
@@ -24,7 +24,7 @@ from treadle.orchestrator.online_evals import EvalHistory, OnlineEval
 from treadle.orchestrator.rollouts import Rollouts
 from treadle.orchestrator.setup import Setup
 from treadle.orchestrator.sources import Source
-from treadle.orchestrator.totals import Totals
+from treadle.orchestrator.totals import Ending, Totals
 from treadle.orchestrator.weight_sync import WeightSync
 
 log = logging.getLogger(__name__)
@@ -79,16 +79,16 @@ class Orchestrator:
         await self._weights.start(totals.step)
         if totals.step == 0:
             await self._evaluate(every_source=True)
-        end = Ending("max_steps") if totals.step == setup.max_steps else None
+        end = (totals.ending or Ending("max_steps")) if totals.step == setup.max_steps else None
         while end is None:
             batch = await self._step()
-            end = ending(setup.config, setup.max_steps, totals, batch)
+            end = totals.ending = ending(setup.config, setup.max_steps, totals, batch)
             if end:
                 await self._rollouts.cancel()
-            await self._evaluate(every_source=end is not None)
             if end or self._is_due(setup.ckpt.export_interval):
                 await self._export()
-            if end or self._is_due(setup.ckpt.interval):
+            await self._evaluate(every_source=end is not None)
+            if end or self._is_due(setup.ckpt.interval):  # Last, so that a resume keeps this step's evals.
                 await self._save_checkpoint()
         await self._export()  # For a run that was resumed at its last step.
         return end

@@ -76,6 +76,9 @@ def batch_row(batch: Batch) -> Row:
 
 def _agent_values(trace: Trace) -> list[tuple[str, float]]:
     values = {"reward": trace.reward or 0.0, **prefixed("rewards", trace.rewards), **prefixed("metrics", trace.metrics)}
+    advantages = [n.advantages[n.mask] for n in trace.reply_nodes if n.advantages is not None and n.mask is not None]
+    if tokens := sum(map(len, advantages)):
+        values["advantage"] = sum(float(each.sum()) for each in advantages) / tokens
     return list(prefixed(f"agent/{trace.agent}", values).items())
 
 

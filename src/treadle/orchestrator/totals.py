@@ -7,6 +7,11 @@ import msgspec
 from treadle.orchestrator.batch import Batch
 
 
+class Ending(msgspec.Struct):
+    reason: str
+    is_failure: bool = False
+
+
 class Totals(msgspec.Struct, kw_only=True):
     step: int = 0
     updates: int = 0
@@ -20,6 +25,8 @@ class Totals(msgspec.Struct, kw_only=True):
     seconds: float = 0
     episode_tokens: float
     """The mean length of the latest episodes, which says how many a batch by tokens will need."""
+    ending: Ending | None = None
+    """Why `step` was the last, if it was."""
 
     def count(self, batch: Batch, *, updated: bool, seconds: float) -> None:
         rewards = [reward for episode in batch.episodes if (reward := episode.reward) is not None]
