@@ -66,9 +66,9 @@ class TreeAttention:
             return masked_attention(layer, query, key, value, biases[0]).transpose(1, 2)
         query_counts, key_counts = zip(*(bias.shape for bias in biases), strict=True)
         blocks = zip(
-            query.split(list(query_counts), dim=2),
-            key.index_select(2, self._keys).split(list(key_counts), dim=2),
-            value.index_select(2, self._keys).split(list(key_counts), dim=2),
+            query.split_with_sizes(query_counts, dim=2),
+            key.index_select(2, self._keys).split_with_sizes(key_counts, dim=2),
+            value.index_select(2, self._keys).split_with_sizes(key_counts, dim=2),
             biases,
             strict=True,
         )

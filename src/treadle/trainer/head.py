@@ -22,9 +22,9 @@ class HeadChunk:
     def score(self, token_ids: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor]:
         """Each target's logprob at its own temperature, and the entropy there, which has no gradient."""
         logits, rows = self.logits, self.rows
-        distinct, kinds = temperatures.unique(return_inverse=True)
+        distinct, kinds = torch.unique(temperatures, return_inverse=True)
         if len(distinct) > 1:
-            pairs, rows = (rows * len(distinct) + kinds).unique(return_inverse=True)
+            pairs, rows = torch.unique(rows * len(distinct) + kinds, return_inverse=True)
             logits = logits[pairs // len(distinct)] / distinct[pairs % len(distinct), None]
         elif distinct != 1:
             logits = logits / distinct
@@ -36,7 +36,7 @@ class HeadChunk:
 
 def head_chunks(model: LoadedModel, hidden: Tensor, positions: Tensor, max_logits: int) -> Iterator[HeadChunk]:
     """`positions` are the targets' rows of `hidden`, in ascending order. The head runs once on each distinct one."""
-    distinct, rows = positions.unique_consecutive(return_inverse=True)
+    distinct, rows = torch.unique_consecutive(positions, return_inverse=True)
     size = max(1, max_logits // model.vocab_size)
     starts = torch.arange(0, len(distinct) + size, size, device=rows.device)
     for index, (start, end) in enumerate(pairwise(torch.searchsorted(rows, starts).tolist())):
