@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install quickstart test lint
+.PHONY: install quickstart test test-services lint
 
 install: .venv/.installed
 
@@ -15,7 +15,11 @@ quickstart: install
 
 # One thread for each test process: tiny models gain nothing from more, and the tests run two at a time.
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --ignore tests/services $(ARGS)
+
+# These need what the .ci/install-* scripts install.
+test-services: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/services $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
