@@ -110,6 +110,7 @@ def verifiers_run(tasks: Path, base_url: str, workers: int, output: Path) -> lis
         *("--model", MODEL, "--api-base-url", base_url, "--api-key-var", KEY_VAR, "--output-dir", str(output)),
         *("--num-examples", "-1", "--rollouts-per-example", "1", "--max-concurrent", str(IN_FLIGHT)),
         *("--num-workers", str(workers), "--save-results", "--disable-tui", "--abbreviated-summary"),
+        "--independent-scoring",
     ]
 
 
@@ -121,6 +122,7 @@ def stored_rewards(side: str, output: Path) -> list[float]:
 
 async def execute(command: list[str], log: Path, timeout: float) -> None:
     env = {KEY_VAR: "unused", "PYTHONPATH": str(PEERS), "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    env["PYTHONDONTWRITEBYTECODE"] = ""  # Otherwise start-up would include compiling every import, every time.
     with log.open("wb") as output:
         child = Child(command, output=output, env=env)
     deadline = time.monotonic() + timeout

@@ -90,6 +90,15 @@ async def test_a_function_and_a_local_class_need_no_endpoint():
         await td.evaluate(Doubling, "m", server=True, client={"base_url": "http://127.0.0.1:1/v1"})
 
 
+async def test_with_no_base_url_the_model_runs_in_the_built_in_engine(tmp_path):
+    from tests.support.models import tiny_model_folder
+
+    run = await td.evaluate(Echo, tiny_model_folder(tmp_path), sampling={"max_tokens": 2})
+    assert (run.summary["episodes"], run.summary["errors"]) == (6, 0)
+    assert 6 <= run.summary["tokens"]["completion"] <= 12
+    assert run.config["client"]["base_url"] == "None"
+
+
 async def test_an_instance_is_used_as_it_is():
     class Counting(Echo):
         def __init__(self, seen):

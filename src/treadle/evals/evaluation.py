@@ -69,9 +69,9 @@ class Evaluation:
             plan = Plan.of(self.config, info)
             done = self._take_up(plan, progress.tally) if self.resume else {}
             missing = plan.episodes - progress.tally.episodes
-            log.info("Running %d of %d episodes into %s", missing, plan.episodes, self.directory.path)
             # The engine is by far the slowest to start, so it waits until nothing else can go wrong.
-            base_url = await stack.enter_async_context(self.engine()) if self.engine and missing else None
+            base_url = await self._start_engine(stack) if missing else None
+            log.info("Running %d of %d episodes into %s", missing, plan.episodes, self.directory.path)
             requests = plan.requests(to_table(self._policy(base_url)), done)
             progress.begin(plan.episodes)
             with self._recording(progress) as traces:
@@ -88,6 +88,12 @@ class Evaluation:
         server_log = self.directory.logs / "envs" / "eval" / f"{file_name(self.name)}.log"
         client = await stack.enter_async_context(local_server(self.config.env, self.config.hosting, server_log))
         return client, await client.info()
+
+    async def _start_engine(self, stack: AsyncExitStack) -> str | None:
+        if self.engine is None:
+            return None
+        log.info("Loading %s in the built-in engine", self.config.model)
+        return await stack.enter_async_context(self.engine())
 
     def _take_up(self, plan: Plan, tally: Tally) -> Slots:
         done = keep_scored_episodes(self.directory, plan)
