@@ -20,6 +20,8 @@ class InferenceConfig(Config):
     """In training, run the engine in the trainer's process on the same weights. Otherwise it has its own of both."""
     host: str = "127.0.0.1"
     """Where the engine listens. Anything but loopback needs TREADLE_TOKEN to be set."""
+    advertise_host: str | None = Field(None, pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$|^[0-9A-Fa-f:]*:[0-9A-Fa-f:.]+$")
+    """The name or IP address at which env servers on other machines reach the engine."""
     port: int | None = Field(None, ge=0, le=65535)
     """Unset, it is a free port in a training run and 8000 for `treadle inference`."""
     cache_tokens: int = Field(32768, ge=2)
