@@ -1,8 +1,4 @@
-"""The peer side of benchmark W1: TRL's GRPOTrainer on reverse-words, on the CPU.
-
-Run it in an environment of its own, with the packages pinned in trl.txt:
-
-    python trl_grpo.py --tasks tasks.jsonl --steps 40 --seed 0 --out result.json
+"""The peer side of training.py: TRL's GRPOTrainer on the CPU, in the environment that trl.txt pins.
 
 The tasks file has one {"prompt": str, "answer": str} a line. The result holds each
 step's seconds (generating, scoring and training) and its mean training reward.
@@ -14,6 +10,7 @@ import json
 import os
 import tempfile
 import time
+import zlib
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -26,7 +23,6 @@ from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-EPISODES = 32
 PACKAGES = ("torch", "trl", "transformers", "accelerate", "datasets")
 
 
@@ -57,35 +53,40 @@ def similarity(completions: list[list[dict[str, str]]], answer: list[str], **_: 
     ]
 
 
+def text_hash(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
+    return [zlib.crc32(messages[-1]["content"].encode()) / 2**32 for messages in completions]
+
+
+REWARDS = {"similarity": similarity, "text_hash": text_hash}
+
+
 def load_tasks(path: Path) -> Dataset:
     """Read the tasks, making each prompt a single user message."""
     with path.open(encoding="utf-8") as lines:
         tasks = [json.loads(line) for line in lines if line.strip()]
     return Dataset.from_list(
-        [
-            {"prompt": [{"role": "user", "content": task["prompt"]}], "answer": task["answer"]}
-            for task in tasks
-        ]
+        [{"prompt": [{"role": "user", "content": task["prompt"]}], "answer": task["answer"]} for task in tasks]
     )
 
 
-def make_config(steps: int, seed: int, micro_batch: int, output_dir: str) -> GRPOConfig:
+def make_config(args: argparse.Namespace, output_dir: str) -> GRPOConfig:
     return GRPOConfig(
         output_dir=output_dir,
-        max_steps=steps,
-        seed=seed,
+        max_steps=args.steps,
+        seed=args.seed,
+        shuffle_dataset=False,
         # The workload: one batch of episodes, generated together, per optimizer step.
         model_init_kwargs={"dtype": "float32"},
-        per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=EPISODES // micro_batch,
+        per_device_train_batch_size=args.micro_batch,
+        gradient_accumulation_steps=args.episodes // args.micro_batch,
         num_generations=8,
         num_iterations=1,
-        max_completion_length=12,
+        max_completion_length=args.new_tokens,
         temperature=1.0,
         top_k=0,
         top_p=1.0,
         beta=0.0,
-        learning_rate=2e-5,
+        learning_rate=args.lr,
         lr_scheduler_type="constant",
         max_grad_norm=1.0,
         # Speed: no recomputation, emulated bf16, extra padding, saving or reporting.
@@ -104,28 +105,21 @@ def make_config(steps: int, seed: int, micro_batch: int, output_dir: str) -> GRP
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Time TRL's GRPOTrainer on benchmark W1.")
+    parser = argparse.ArgumentParser(description="Time TRL's GRPOTrainer.")
     parser.add_argument("--tasks", type=Path, required=True, help="JSONL of prompts and answers")
-    parser.add_argument("--steps", type=int, default=40)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument(
-        "--micro-batch",
-        type=int,
-        choices=(4, 8, 16, 32),
-        default=8,
-        help="episodes per backward pass; the update is the same for each",
-    )
     parser.add_argument("--out", type=Path, required=True, help="where to write the JSON result")
+    parser.add_argument("--reward", choices=REWARDS, required=True)
+    parser.add_argument("--lr", type=float, required=True)
+    for count in ("--steps", "--seed", "--episodes", "--new-tokens", "--micro-batch"):
+        parser.add_argument(count, type=int, required=True)
     args = parser.parse_args()
-    if args.steps < 1:
-        parser.error("--steps must be at least 1")
 
     recorder = Recorder()
     with tempfile.TemporaryDirectory() as output_dir:
         GRPOTrainer(
             model=MODEL,
-            reward_funcs=similarity,
-            args=make_config(args.steps, args.seed, args.micro_batch, output_dir),
+            reward_funcs=REWARDS[args.reward],
+            args=make_config(args, output_dir),
             train_dataset=load_tasks(args.tasks),
             callbacks=[recorder],
         ).train()
