@@ -88,3 +88,42 @@ def test_no_other_cuts_with_as_few_passes_compute_less(seed):
 def test_loss_on_a_first_token_is_refused():
     with pytest.raises(RunError, match="first token"):
         pack([make_sample([1, 2], ce_weights=1)], 100)
+
+
+def rank_costs(packed, ranks, pair_cost):
+    costs = [len(batch.depths) + pair_cost * (batch.depths + 1).sum() for batch in packed.micro_batches]
+    return np.reshape(costs, (-1, ranks)).sum(0)
+
+
+@settings(max_examples=50, deadline=None, derandomize=True, database=None)
+@given(seed=st.integers(0, 10_000), limit=st.integers(1, 60), ranks=st.integers(2, 5), shares=st.booleans())
+def test_every_rank_gets_as_many_passes_and_every_target_is_in_one(seed, limit, ranks, shares):
+    samples = random_forest(np.random.default_rng(seed), 9)
+    packed = pack(samples, limit, shares_prefixes=shares, ranks=ranks, pair_cost=0.01)
+    assert len(packed.micro_batches) % ranks == 0
+    assert sorted(packed.origins) == sorted(pack(samples, limit).origins)
+    flat = np.concatenate([sample.token_ids for sample in samples])
+    assert [token for batch in packed.micro_batches for token in batch.targets.token_ids] == [*flat[packed.origins]]
+    for batch in packed.micro_batches:
+        assert batch.depths[-1] == len(batch.depths) - 1 or (shares and len(batch.token_ids) <= limit)
+
+
+def test_ranks_are_balanced_by_cost_and_not_by_tokens():
+    samples = [reply_sample([0] * 1000, [1]), *(reply_sample([n] * 50, [1]) for n in range(1, 81))]
+    by_tokens, by_cost = (pack(samples, 10_000, ranks=2, pair_cost=cost) for cost in (0, 0.004))
+    assert np.ptp(rank_costs(by_tokens, 2, 0.004)) > 1500
+    assert np.ptp(rank_costs(by_cost, 2, 0.004)) < 60
+    assert sorted(len(batch.token_ids) for batch in by_cost.micro_batches) == [1650, 3350]
+
+
+def test_ranks_get_whole_groups_and_a_lone_tree_is_split_among_them():
+    groups = [reply_sample([group] * 100, [reply] * 11) for group in range(4) for reply in range(10, 14)]
+    assert [len(batch.token_ids) for batch in pack(groups, 10_000, ranks=2).micro_batches] == [280] * 2
+    tree = [reply_sample([1] * 10, [reply] * 101) for reply in range(8)]
+    assert [len(batch.token_ids) for batch in pack(tree, 10_000, ranks=4).micro_batches] == [210] * 4
+
+
+def test_a_rank_with_nothing_to_train_gets_a_pass_with_no_targets():
+    packed = pack([reply_sample([1, 2], [3])], 100, ranks=2)
+    assert [len(batch.targets.positions) for batch in packed.micro_batches] == [1, 0]
+    assert packed.computed_tokens == 2

@@ -4,7 +4,6 @@ Sorting branches puts them in depth-first order. After that, all that a branch s
 with the one just before it, so one pass over the tokens builds the trees.
 """
 
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -14,10 +13,9 @@ import numpy as np
 from treadle.core.codec import Floats, Ints
 from treadle.core.errors import RunError
 from treadle.core.samples import Sample
+from treadle.orchestrator.cuts import plan_passes
 from treadle.orchestrator.trainer_api import MicroBatch, Targets
 
-_PASS_COST_TOKENS = 64
-"""What one more pass costs by itself, as tokens that could be computed in that time."""
 _COPIED_TO_TARGETS = [name for name in Targets.__struct_fields__ if name != "positions"]
 
 
@@ -35,7 +33,7 @@ class PackedBatch:
 
     @property
     def computed_tokens(self) -> int:
-        return sum(len(batch.token_ids) for batch in self.micro_batches)
+        return sum(len(batch.token_ids) for batch in self.micro_batches if len(batch.targets.positions))
 
     def unpack(self, values: Floats) -> list[Floats]:
         """From one value for each target to one array for each sample, with 0 where a token carries no loss."""
@@ -57,8 +55,13 @@ class _Branch:
         return self.sample.token_ids[: self.targets[-1]]
 
 
-def pack(samples: Sequence[Sample], max_tokens: int, *, shares_prefixes: bool = True) -> PackedBatch:
-    """A micro-batch has at most `max_tokens`, unless it is a single longer branch: a branch is never cut."""
+def pack(
+    samples: Sequence[Sample], max_tokens: int, *, shares_prefixes: bool = True, ranks: int = 1, pair_cost: float = 0
+) -> PackedBatch:
+    """A micro-batch has at most `max_tokens`, unless it is a single longer branch: a branch is never cut.
+
+    Micro-batch i is for rank `i % ranks`, and every rank gets as many. `pair_cost` is that of `TrainerInfo`.
+    """
     starts = [0, *accumulate(len(sample.token_ids) for sample in samples)]
     branches = [_Branch(s, start, np.flatnonzero(s.carries_loss)) for s, start in zip(samples, starts, strict=False)]
     branches = [branch for branch in branches if len(branch.targets)]
@@ -70,8 +73,10 @@ def pack(samples: Sequence[Sample], max_tokens: int, *, shares_prefixes: bool = 
     branches.sort(key=lambda branch: branch.inputs.tobytes())
     shared = [0, *(_common_length(a.inputs, b.inputs) for a, b in pairwise(branches))]
     lengths = [len(branch.inputs) for branch in branches]
-    cuts = _cheapest_cuts(lengths, shared, max_tokens) if shares_prefixes else range(len(branches) + 1)
-    merged = [_merge(branches[start:end], [0, *shared[start + 1 : end]]) for start, end in pairwise(cuts)]
+    passes = plan_passes(lengths, shared, max_tokens if shares_prefixes else 0, ranks, pair_cost)
+    merged = [
+        _merge([branches[i] for i in run], [0, *(shared[i] for i in run[1:])]) if run else _idle() for run in passes
+    ]
     return PackedBatch([batch for batch, _ in merged], np.concatenate([origins for _, origins in merged]), starts)
 
 
@@ -81,29 +86,12 @@ def _common_length(a: Ints, b: Ints) -> int:
     return int(differs.argmax()) if differs.any() else length
 
 
-def _cheapest_cuts(lengths: list[int], shared: list[int], max_tokens: int) -> list[int]:
-    """Where micro-batches start and end. A cut before branch i computes its `shared[i]` tokens once more.
-
-    This is a shortest path through the branches. `starts` holds the branches at which the current micro-batch could
-    have begun, cheapest first, each with the cost of all cuts up to and including that one.
-    """
-    distinct = list(accumulate(length - common for length, common in zip(lengths, shared, strict=True)))
-    starts: deque[tuple[int, int]] = deque()
-    best_start = []
-    cost = 0
-    for index, length in enumerate(lengths):
-        cost += shared[index] + _PASS_COST_TOKENS
-        while starts and starts[-1][1] >= cost:
-            starts.pop()
-        starts.append((index, cost))
-        while lengths[starts[0][0]] + distinct[index] - distinct[starts[0][0]] > max(max_tokens, length):
-            starts.popleft()
-        start, cost = starts[0]
-        best_start.append(start)
-    cuts = [len(lengths)]
-    while cuts[-1]:
-        cuts.append(best_start[cuts[-1] - 1])
-    return cuts[::-1]
+def _idle() -> tuple[MicroBatch, np.ndarray]:
+    """One token and no targets, for a rank that has nothing to train but must take part in the round."""
+    zero = np.zeros(1, np.int32)
+    no_floats = dict.fromkeys(Targets.__struct_fields__, np.zeros(0, np.float32))
+    targets = Targets(**{**no_floats, "positions": zero[:0], "token_ids": zero[:0]})  # type: ignore[arg-type]
+    return MicroBatch(token_ids=zero, depths=zero, subtree_end=zero + 1, targets=targets), np.zeros(0, np.int64)
 
 
 def _merge(branches: list[_Branch], shared: list[int]) -> tuple[MicroBatch, np.ndarray]:

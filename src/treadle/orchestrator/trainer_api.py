@@ -21,6 +21,8 @@ class TrainerInfo(msgspec.Struct, kw_only=True):
     world_size: int
     micro_batch_tokens: int
     shares_prefixes: bool
+    pair_cost: float = 0
+    """What it costs that one token attends to another, as a share of one token's way through the layers."""
 
 
 class Targets(msgspec.Struct, kw_only=True, eq=False):
@@ -52,6 +54,7 @@ class MicroBatch(msgspec.Struct, kw_only=True, eq=False):
 class StepRequest(msgspec.Struct, kw_only=True):
     step: int
     micro_batches: list[MicroBatch]
+    """Rank `i % world_size` takes the one at index i, and all ranks must get as many."""
     counts: TokenCounts
 
 

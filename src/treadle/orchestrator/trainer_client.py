@@ -15,7 +15,7 @@ from treadle.core.codec import Floats, Ints, from_wire, to_wire
 from treadle.core.errors import RunError
 from treadle.core.samples import Sample, TokenCounts
 from treadle.orchestrator import trainer_api as api
-from treadle.orchestrator.packing import pack
+from treadle.orchestrator.packing import PackedBatch, pack
 
 T = TypeVar("T")
 
@@ -70,8 +70,7 @@ class TrainerClient:
 
     async def step(self, step: int, samples: list[Sample], counts: TokenCounts) -> StepResult:
         """Steps count from 1. On return the weights' version is `step`, even if no token carried loss."""
-        info = self._info or await self.wait_ready(self._timeout)
-        packed = await asyncio.to_thread(pack, samples, info.micro_batch_tokens, shares_prefixes=info.shares_prefixes)
+        packed = await self._pack(samples)
         request = api.StepRequest(step=step, micro_batches=packed.micro_batches, counts=counts)
         reply = await self._call(api.STEP_ROUTE, request, api.StepReply)
         metrics = {"tokens/total": packed.total_tokens, "tokens/computed": packed.computed_tokens, **reply.metrics}
@@ -90,8 +89,19 @@ class TrainerClient:
         await self._save(api.EXPORT_ROUTE, folder)
 
     async def publish(self, folder: Path) -> None:
-        """Like `export` without the tokenizer: what a separate engine loads."""
+        """Writes what a separate engine loads: the weights, or under LoRA the adapter alone."""
         await self._save(api.PUBLISH_ROUTE, folder)
+
+    async def _pack(self, samples: list[Sample]) -> PackedBatch:
+        info = self._info or await self.wait_ready(self._timeout)
+        return await asyncio.to_thread(
+            pack,
+            samples,
+            info.micro_batch_tokens,
+            shares_prefixes=info.shares_prefixes,
+            ranks=info.world_size,
+            pair_cost=info.pair_cost,
+        )
 
     async def _save(self, route: str, folder: Path) -> None:
         await self._call(route, api.SaveRequest(str(Path(folder).resolve())), type(None))
