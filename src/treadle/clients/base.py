@@ -24,6 +24,8 @@ class Client(Protocol):
     The trace keeps the dicts that it is given. To rewrite history pass new ones; never change one in place.
     """
 
+    model: str
+
     async def reply(
         self,
         trace: Trace,

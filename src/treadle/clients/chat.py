@@ -41,7 +41,7 @@ _COMPLETION = msgspec.json.Decoder(_Completion)
 class ChatClient(Client):
     def __init__(self, session: aiohttp.ClientSession, policy: Policy) -> None:
         config = policy.client
-        self._model = policy.model
+        self.model = policy.model
         self._seq_len = policy.seq_len
         self._peer = Peer(session, base_url_of(config, policy.model), config, read_key(config), "application/json")
 
@@ -75,7 +75,7 @@ class ChatClient(Client):
         return Reply(add_reply(trace, parent, choice.message, was_cut=was_cut, usage=usage, temperature=temperature))
 
     async def _complete(self, messages: Sequence[Message], settings: dict[str, Any]) -> tuple[_Choice, Usage | None]:
-        body = {"model": self._model, "messages": messages} | {k: v for k, v in settings.items() if v is not None}
+        body = {"model": self.model, "messages": messages} | {k: v for k, v in settings.items() if v is not None}
         answer = await self._peer.request("/chat/completions", msgspec.json.encode(body))
         try:
             completion = _COMPLETION.decode(answer)

@@ -18,7 +18,8 @@ ModelFunction = Callable[[list[Message]], Any]
 
 
 class FunctionClient(Client):
-    def __init__(self, function: ModelFunction) -> None:
+    def __init__(self, model: str, function: ModelFunction) -> None:
+        self.model = model
         self._function = function
 
     async def reply(

@@ -26,8 +26,8 @@ def new_node(parent: int | None, message: Message, tools: list[ToolSchema] | Non
 def match_history(trace: Trace, messages: Sequence[Message], tools: list[ToolSchema] | None) -> list[int]:
     """The nodes of the longest start of `messages` that the trace holds.
 
-    Equal replies may have different tokens, so a tie goes to the very same dicts, then to a sampled reply
-    over a fork's copy of it, and then to the newest node.
+    Equal replies may have different tokens, so a tie goes to the very same dicts or call ids, then to a
+    sampled reply over a fork's copy of it, and then to the newest node.
     """
     nodes = trace.nodes
     if not nodes:
@@ -45,10 +45,10 @@ def match_history(trace: Trace, messages: Sequence[Message], tools: list[ToolSch
     for index, node in enumerate(nodes):
         if node.parent is not None or opens(index):
             children[node.parent].append(index)
-    identical: dict[int | None, int] = {None: 0}  # For each path still matching, how many of its dicts are the same.
+    identical: dict[int | None, int] = {None: 0}  # For each path still matching, how many marks of identity it has.
     for message in messages:
         deeper: dict[int | None, int] = {
-            child: count + (nodes[child].message is message)
+            child: count + _marks_of_identity(nodes[child].message, message)
             for parent, count in identical.items()
             for child in children[parent]
             if same_message(nodes[child].message, message)
@@ -71,13 +71,19 @@ def same_message(stored: Message, given: Message) -> bool:
     return _meaning(stored) == _meaning(given) and (not reasoning or reasoning == stored.get("reasoning_content"))
 
 
+def _marks_of_identity(stored: Message, given: Message) -> int:
+    stored_ids, given_ids = ([call.get("id") for call in one.get("tool_calls") or []] for one in (stored, given))
+    return (stored is given) + (stored_ids == given_ids)
+
+
 def _meaning(message: Message) -> tuple[Any, ...]:
     content = message.get("content")
     has_media = isinstance(content, list) and any(part.get("type") != "text" for part in content)
     calls = [call["function"] for call in message.get("tool_calls") or []]
+    text = text_of(message)
     return (
         message["role"],
-        content if has_media else text_of(message),
+        content if has_media else "" if message["role"] == "assistant" and text.isspace() else text,
         message.get("name") or None,
         message.get("tool_call_id"),
         [(call["name"], _canonical_json(call.get("arguments"))) for call in calls],
@@ -86,6 +92,13 @@ def _meaning(message: Message) -> tuple[Any, ...]:
 
 def _canonical_json(arguments: Any) -> Any:
     try:
-        return json.dumps(json.loads(arguments) if isinstance(arguments, str) else arguments, sort_keys=True)
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+        return json.dumps(json.loads(text or "{}", parse_float=_number), sort_keys=True)
     except (ValueError, RecursionError):
         return arguments
+
+
+def _number(text: str) -> float:
+    """JavaScript writes 1.0 back as 1."""
+    value = float(text)
+    return int(value) if value.is_integer() else value

@@ -36,7 +36,7 @@ class ClientPool:
     async def client(self, policy: Policy) -> Client:
         """Cheap after the first call for an endpoint, so it may be called for each episode."""
         if policy.model in self._functions:
-            return FunctionClient(self._functions[policy.model])
+            return FunctionClient(policy.model, self._functions[policy.model])
         renderer = await self._renderer(policy.model, policy.renderer) if policy.renderer else None
         key = (policy.model, policy.seq_len, renderer, *vars(policy.client).values())
         if key not in self._clients:

@@ -19,6 +19,8 @@ class EngineInfo(msgspec.Struct, kw_only=True):
     model: str
     version: int
     max_seq_len: int
+    requests: int = 0
+    """How many are running or queued."""
 
 
 class GenerateRequest(msgspec.Struct, kw_only=True):

@@ -20,6 +20,7 @@ from treadle.core.trace import Trace
 
 class TokenClient(Client):
     def __init__(self, engine: EngineClient, renderer: Renderer, seq_len: int | None) -> None:
+        self.model = engine.model
         self._engine = engine
         self._renderer = renderer
         self._seq_len = seq_len

@@ -1,17 +1,23 @@
 """One agent run's messages, as a harness sees them. Every limit is applied here."""
 
+import asyncio
 import time
 from copy import deepcopy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from treadle.clients.config import SamplingConfig
-from treadle.core.messages import Message
+from treadle.core.messages import Message, ToolSchema
+from treadle.core.node import Node
+from treadle.core.seeds import derive_seed
 from treadle.core.task import opening_messages
 from treadle.core.trace import Trace
 from treadle.envs.hooks import Hook
 from treadle.envs.rules import Rules
 from treadle.envs.seats import Seat
 from treadle.envs.tools import Tool, ToolError, run_call
+
+if TYPE_CHECKING:
+    from treadle.envs.runtimes.base import Runtime
 
 _TRUNCATIONS = ("max_tokens", "max_output_tokens", "max_seconds", "seq_len")
 
@@ -38,45 +44,58 @@ class Conversation:
         self.available = available
         """What hooks may ask for by name, such as `state` and `runtime`."""
         self.tool_schemas = [tool.schema for tool in tools.values()] or None
+        self.model = seat.client.model
         self.versions: list[int] = []
         self._seat, self._rules, self._tools, self._stops, self._seed = seat, rules, tools, stops, seed
         self._seconds_left = seat.config.max_seconds
+        self._requests = 0
+        self._in_flight: list[int | None] = []  # The token limit of each reply that is being sampled.
+        self._one_landed = asyncio.Event()
         if tools:
             self.trace.metrics.update(tool_calls=0.0, tool_errors=0.0)
 
     async def sample(self) -> Message | None:
         """The model's next reply, appended to `messages`. None once a limit or a stop hook has ended the run."""
-        await self._ask_stops()
-        if not self.can_go_on():
+        node = await self._reply(self.messages, self.tool_schemas, None, self._seed)
+        if node is None:
             return None
-        if not self.messages:
-            raise ValueError("there is nothing to reply to: the task has no prompt, and no turn was given")
-        reply = await self._seat.client.reply(
-            self.trace, self.messages, tools=self.tool_schemas, sampling=self._sampling(), seed=self._seed
-        )
-        if reply is None:
-            self.end("seq_len")
-            return None
-        self.versions += reply.versions or ()
-        self.messages.append(reply.node.message)
-        if reply.node.finish_reason == "length":
-            self.end("max_output_tokens" if self._tokens_left() == 0 else "max_tokens")
-        return reply.node.message
+        self.messages.append(node.message)
+        return node.message
+
+    async def reply_to(
+        self, messages: list[Message], tools: list[ToolSchema] | None = None, max_tokens: int | None = None
+    ) -> Node | None:
+        """Like `sample`, for a harness that keeps its own histories. Calls may overlap.
+
+        `max_tokens` can only lower the run's limit, and a reply that it cuts does not end the run.
+        """
+        self._requests += 1  # Equal requests that overlap find the trace the same, yet must not share a seed.
+        seed = None if self._seed is None else derive_seed(self._seed, self._requests)
+        node = await self._reply(messages, tools, max_tokens, seed)
+        if node is None:
+            self._record(messages, tools)
+        return node
 
     async def call_tool(self, call: dict[str, Any]) -> Message:
         """The message that answers one of a reply's `tool_calls`, even a malformed one."""
+        content, _ = await self.tool_result(call)
+        return {"role": "tool", "tool_call_id": call["id"], "content": content}
+
+    async def tool_result(self, call: dict[str, Any]) -> tuple[str, bool]:
+        """What the model is told of a call, and whether that is an error."""
         self._count("tool_calls")
         try:
-            content = await run_call(self._tools, call, self.available)
+            content, is_error = await run_call(self._tools, call, self.available), False
         except ToolError as error:
             self._count("tool_errors")
-            content = f"Error: {error}"
+            content, is_error = f"Error: {error}", True
         # A tool that echoes an escape such as \ud800 would otherwise hand back text that cannot be sent.
-        return {
-            "role": "tool",
-            "tool_call_id": call["id"],
-            "content": content.encode(errors="backslashreplace").decode(),
-        }
+        return content.encode(errors="backslashreplace").decode(), is_error
+
+    async def runtime(self) -> "Runtime":
+        """Where this run's commands run."""
+        runtime: Runtime = self.available["runtime"]
+        return runtime
 
     async def answer(self) -> None:
         """Has the harness answer the messages so far."""
@@ -87,8 +106,8 @@ class Conversation:
             self.end("max_seconds")
         if self._seconds_left is not None:
             self._seconds_left -= time.monotonic() - began
-        self._record()
-        await self._ask_stops()
+        self._record(self.messages, self.tool_schemas)
+        await self._ask_stops(self.messages, self.tool_schemas)
 
     def can_go_on(self) -> bool:
         """Ends the run if a limit leaves no room for another reply."""
@@ -107,27 +126,68 @@ class Conversation:
             self.trace.stop_reason = reason
             self.trace.is_truncated = reason in _TRUNCATIONS
 
-    async def _ask_stops(self) -> None:
+    async def _reply(
+        self, messages: list[Message], tools: list[ToolSchema] | None, max_tokens: int | None, seed: int | None
+    ) -> Node | None:
+        await self._ask_stops(messages, tools)
+        while self._in_flight and self._might_overrun(max_tokens):
+            self._one_landed.clear()
+            await self._one_landed.wait()
+        if not self.can_go_on():
+            return None
+        if not messages:
+            raise ValueError("there is nothing to reply to: the task has no prompt, and no turn was given")
+        sampling = self._sampling(max_tokens)
+        self._in_flight.append(sampling.max_completion_tokens)
+        try:
+            reply = await self._seat.client.reply(self.trace, messages, tools=tools, sampling=sampling, seed=seed)
+        finally:
+            self._in_flight.remove(sampling.max_completion_tokens)
+            self._one_landed.set()
+        if reply is None:
+            self.end("seq_len")
+            return None
+        self.versions += reply.versions or ()
+        if reply.node.finish_reason == "length" and not self._was_cut_on_request(reply.node, max_tokens):
+            self.end("max_output_tokens" if self._tokens_left() == 0 else "max_tokens")
+        return reply.node
+
+    def _might_overrun(self, max_tokens: int | None) -> bool:
+        """Whether one more reply, on top of those in flight, could go over a limit of the run."""
+        max_turns, left = self._seat.config.max_turns, self._tokens_left()
+        if max_turns is not None and self.trace.num_turns + len(self._in_flight) >= max_turns:
+            return True
+        limits = [*self._in_flight, self._sampling(max_tokens).max_completion_tokens]
+        return left is not None and sum(filter(None, limits)) > left
+
+    def _was_cut_on_request(self, reply: Node, max_tokens: int | None) -> bool:
+        own_limit = self._seat.sampling.max_completion_tokens
+        if max_tokens is None or (own_limit is not None and own_limit <= max_tokens):
+            return False
+        return reply.usage is None or reply.usage.completion_tokens >= max_tokens
+
+    async def _ask_stops(self, messages: list[Message], tools: list[ToolSchema] | None) -> None:
         if self._stops and self.trace.num_turns:
-            self._record()
+            self._record(messages, tools)
             for hook in self._stops:
                 if self.trace.stop_reason is None and await self._rules.call(hook, self.available):
                     self.trace.stop_reason = hook.name
 
-    def _record(self) -> None:
+    def _record(self, messages: list[Message], tools: list[ToolSchema] | None) -> None:
         """Lets hooks see messages that no reply follows yet, such as a tool's result."""
-        if self.messages and not (self.trace.nodes and self.trace.nodes[-1].message is self.messages[-1]):
-            self._seat.client.record(self.trace, self.messages, tools=self.tool_schemas)
+        if messages and not (self.trace.nodes and self.trace.nodes[-1].message is messages[-1]):
+            self._seat.client.record(self.trace, messages, tools=tools)
 
     def _tokens_left(self) -> int | None:
         budget = self._seat.config.max_output_tokens
         return None if budget is None else max(0, budget - self.trace.completion_len)
 
-    def _sampling(self) -> SamplingConfig:
-        sampling, left = self._seat.sampling, self._tokens_left()
-        if left is None:
+    def _sampling(self, max_tokens: int | None) -> SamplingConfig:
+        sampling = self._seat.sampling
+        limit = min(filter(None, (sampling.max_completion_tokens, self._tokens_left(), max_tokens)), default=None)
+        if limit == sampling.max_completion_tokens:
             return sampling
-        return sampling.model_copy(update={"max_completion_tokens": min(left, sampling.max_completion_tokens or left)})
+        return sampling.model_copy(update={"max_completion_tokens": limit})
 
     def _count(self, metric: str) -> None:
         self.trace.metrics[metric] = self.trace.metrics.get(metric, 0.0) + 1
