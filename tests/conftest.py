@@ -15,11 +15,17 @@ def shared_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_llama(shared_folder):
+    """It has many end tokens, so that even at random it often ends its turn and a conversation can go on."""
     from tests.support.models import tiny_model_folder
+    from tests.support.tokenizers import tiny_tokenizer
 
     with FileLock(shared_folder / "model.lock"):
         folder = shared_folder / "llama-0"
-        return folder if folder.exists() else tiny_model_folder(shared_folder)
+        if not folder.exists():
+            tokenizer = tiny_tokenizer()
+            junk = [token for token in range(len(tokenizer)) if tokenizer.decode([token]) == "\ufffd"]
+            tiny_model_folder(shared_folder, eos_token_id=[tokenizer.eos_token_id, *junk[:60]])
+    return folder
 
 
 @pytest.fixture(scope="session")
@@ -33,5 +39,6 @@ def trained_run(shared_folder, tiny_llama):
             evals = {"interval": 6, "num_examples": 8, "sampling": {"temperature": 0}, "source": [source("Letters")]}
             sources = [source("Letters"), source("Letters", "dialogue", turns=2)]
             settings = {"max_steps": 12, "orchestrator": {"batch_size": 32, "eval": evals}, "ckpt": {"interval": 4}}
+            settings["monitors"] = {"tensorboard": {}}
             td.train(run_table(tiny_llama, sources, **settings), output_dir=folder)
     return td.load_run(folder)

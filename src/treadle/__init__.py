@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from treadle.envs.hooks import stop as stop
     from treadle.envs.hooks import tool as tool
     from treadle.envs.taskset import Taskset as Taskset
+    from treadle.monitor.plugins.base import Monitor as Monitor
+    from treadle.monitor.plugins.config import MonitorConfig as MonitorConfig
     from treadle.monitor.run import load_run as load_run
     from treadle.orchestrator.algorithms.base import Algorithm as Algorithm
     from treadle.orchestrator.algorithms.config import AlgorithmConfig as AlgorithmConfig
@@ -36,6 +38,8 @@ _HOMES = {
     "Episode": "core.episode",
     "Filter": "orchestrator.filters.base",
     "FilterConfig": "orchestrator.filters.config",
+    "Monitor": "monitor.plugins.base",
+    "MonitorConfig": "monitor.plugins.config",
     "RunError": "core.errors",
     "Task": "core.task",
     "Taskset": "envs.taskset",

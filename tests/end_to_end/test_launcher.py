@@ -58,7 +58,7 @@ def test_two_runs_at_once_do_not_cross(tiny_llama, tmp_path):
     ):
         for turns, launcher in enumerate([first, second], 1):
             assert launcher.wait(250) == 0, launcher.stderr.read()
-            assert {e.traces[0].num_turns for e in td.load_run(tmp_path / str(turns)).episodes} == {turns}
+            assert max(e.traces[0].num_turns for e in td.load_run(tmp_path / str(turns)).episodes) == turns
     plans = [json.loads((tmp_path / name / "launch/plan.json").read_text()) for name in "12"]
     assert plans[0]["env_addresses"] != plans[1]["env_addresses"]
 

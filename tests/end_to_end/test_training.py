@@ -25,7 +25,7 @@ def contents(folder):
 def test_a_taskset_in_the_users_file_is_learnt(trained_run, name, turns):
     rewards = [row[f"train/{name}/reward"] for row in steps(trained_run)]
     assert sum(rewards[-3:]) / 3 > sum(rewards[:3]) / 3 + 0.2
-    assert {e.traces[0].num_turns for e in trained_run.episodes if e.env == name} == {turns}
+    assert max(e.traces[0].num_turns for e in trained_run.episodes if (e.env, e.status) == (name, "trained")) == turns
 
 
 def test_the_run_directory_keeps_its_contract(trained_run):

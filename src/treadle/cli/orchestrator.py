@@ -11,6 +11,7 @@ from treadle.core.errors import UsageError
 from treadle.core.processes import run_async
 from treadle.launch.config import RunConfig
 from treadle.monitor.directory import RunDirectory
+from treadle.monitor.plugins.feed import monitoring
 from treadle.orchestrator.loop import orchestrate
 from treadle.orchestrator.setup import Setup
 from treadle.orchestrator.trainer_client import TrainerClient
@@ -29,7 +30,9 @@ def main(argv: list[str]) -> None:
     config, given = load_role(argv)
     if given.run_dir is None:
         raise UsageError("--run-dir is required")
-    run_async(_connect_and_run(config, RunDirectory.open(given.run_dir), given.checkpoint))
+    run = RunDirectory.open(given.run_dir)
+    with monitoring(config.monitors, run):
+        run_async(_connect_and_run(config, run, given.checkpoint))
 
 
 async def _connect_and_run(config: RunConfig, run: RunDirectory, checkpoint: Path | None) -> None:

@@ -1,5 +1,6 @@
 """Messages are plain dicts in the OpenAI chat shape. Reasoning is under `reasoning_content`."""
 
+import json
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,6 +17,14 @@ def text_of(message: Message) -> str:
     if isinstance(content, str):
         return content
     return "".join(part["text"] for part in content if part.get("type") == "text")
+
+
+def transcript(messages: list[Message]) -> str:
+    lines = []
+    for message in messages:
+        calls = [f"[calls {json.dumps(call['function'])}]" for call in message.get("tool_calls") or []]
+        lines.append(" ".join([f"{message['role']}:", text_of(message), *calls]))
+    return "\n".join(lines)
 
 
 def as_messages(turn: str | Message | Iterable[Message]) -> list[Message]:

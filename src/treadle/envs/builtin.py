@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field
 
+from treadle.core.messages import transcript
 from treadle.core.task import Task, opening_messages
 from treadle.envs.config import AgentConfig, SingleAgentConfig
 from treadle.envs.env import Env
-from treadle.envs.judges import JudgeError, marking_prompt, read_mark, transcript
+from treadle.envs.judges import JudgeError, marking_prompt, read_mark
 
 if TYPE_CHECKING:
     from treadle.envs.agents import Agents

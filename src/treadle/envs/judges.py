@@ -1,6 +1,5 @@
 """Judges: models that score a trace."""
 
-import json
 import re
 from collections.abc import Awaitable, Callable
 from statistics import fmean
@@ -9,7 +8,7 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from treadle.core.errors import TreadleError
-from treadle.core.messages import Message, text_of
+from treadle.core.messages import Message, transcript
 from treadle.core.task import Task
 from treadle.core.trace import Trace
 from treadle.envs.config import JudgeConfig
@@ -77,14 +76,6 @@ def read_mark(reply: str) -> float:
     if mark > 10:
         raise JudgeError(f"the judge gave {mark:g} on a scale of 0 to 10")
     return mark / 10
-
-
-def transcript(messages: list[Message]) -> str:
-    lines = []
-    for message in messages:
-        calls = [f"[calls {json.dumps(call['function'])}]" for call in message.get("tool_calls") or []]
-        lines.append(" ".join([f"{message['role']}:", text_of(message), *calls]))
-    return "\n".join(lines)
 
 
 def _tagged(**sections: str) -> str:

@@ -53,7 +53,8 @@ class Engine:
         self._thread.start()
 
     def info(self) -> EngineInfo:
-        return EngineInfo(model=self.policy.name, version=self._version, max_seq_len=self._max_seq_len)
+        model, requests = self.policy.name, len(self._jobs)
+        return EngineInfo(model=model, version=self._version, max_seq_len=self._max_seq_len, requests=requests)
 
     async def generate(self, request: GenerateRequest, on_token: Callable[[int], object] | None = None) -> Generation:
         """Cancelling the await ends the work. `on_token` is called on the engine's thread and must not raise."""

@@ -7,6 +7,7 @@ from pydantic import Field
 from treadle.core.config import Config
 from treadle.inference.config import InferenceConfig
 from treadle.models.config import ModelConfig
+from treadle.monitor.plugins.config import MonitorTables
 from treadle.orchestrator.config import CheckpointConfig, OrchestratorConfig
 from treadle.trainer.config import TrainerConfig
 
@@ -33,4 +34,6 @@ class RunConfig(Config):
     trainer: TrainerConfig = Field(default_factory=TrainerConfig)
     inference: InferenceConfig = Field(default_factory=InferenceConfig)
     ckpt: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    monitors: MonitorTables = Field(default_factory=dict)
+    """Where else the metrics go, by name: --monitors.wandb, --monitors.tensorboard, or your own."""
     deployment: DeploymentConfig = Field(default_factory=DeploymentConfig)

@@ -34,6 +34,8 @@ class RunDirectory:
         self.checkpoints = path / "checkpoints"
         self.weights = path / "weights"
         self.logs = path / "logs"
+        self.monitor_warnings = self.logs / "monitors.jsonl"
+        self.activity = self.logs / "activity"
         self.launch = path / "launch"
         self.set_aside = path / "set-aside"
 

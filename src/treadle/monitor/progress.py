@@ -1,51 +1,61 @@
-"""A training run's progress on stderr, read from its directory: a line for each step, and a bar on a terminal."""
+"""A training run's progress on stderr, read from its directory: plain lines, and on a terminal a live panel too."""
 
+import time
 from typing import Self
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, TimeElapsedColumn, TimeRemainingColumn
-from rich.progress import Progress as Bar
+from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from treadle.monitor.activity import read_activity
+from treadle.monitor.board import Board, headline_values
 from treadle.monitor.directory import RunDirectory
-from treadle.monitor.records import Row, RowFollower
+from treadle.monitor.records import Row, RowFollower, read_rows
 from treadle.monitor.text import duration, one_line, printable
+
+_REDRAW_SECONDS = 0.5
 
 
 class Progress:
-    def __init__(self, run: RunDirectory, max_steps: int) -> None:
-        self._run = run
-        self._max_steps = max_steps
-        self._rows = RowFollower(run.metrics, run.metrics.stat().st_size if run.metrics.exists() else 0)
+    def __init__(self, run: RunDirectory, max_steps: int, command: str = "rl") -> None:
+        self._run, self._max_steps, self._command = run, max_steps, command
+        self._rows = RowFollower.from_end(run.metrics)
+        self._monitor_warnings = RowFollower.from_end(run.monitor_warnings)
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
-        columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn())
-        self._bar = Bar(*columns, console=self._console, transient=True, refresh_per_second=1)
-        self._task = self._bar.add_task("starting", total=max_steps)
+        self._board = Board(str(run.path), max_steps)
+        self._live = Live(self._board, console=self._console, auto_refresh=False, redirect_stdout=False)
+        self._drawn = 0.0
 
     def __enter__(self) -> Self:
         self._say(f"Run directory: {self._run.path}")
         if self._console.is_terminal:
-            self._bar.start()
+            for row in read_rows(self._run.metrics):
+                self._board.add(row)
+            self._live.start()
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        if self._console.is_terminal:
-            self._bar.stop()
+        self._board.activity = None
+        self._live.stop()
         if error_type in (KeyboardInterrupt, SystemExit):
-            self._say(f"Stopped. Continue with: treadle rl --resume {self._run.path}")
+            self._say(f"Stopped. Continue with: treadle {self._command} --resume {self._run.path}")
 
     def update(self) -> None:
         for row in self._rows.new_rows():
+            self._board.add(row)
             if "time/step" in row:
                 self._say(self._step_line(row))
-                self._bar.update(self._task, completed=row["step"], description="training")
-            for key, value in row.items():
-                if key.startswith("eval/") and key.endswith("/reward") and "/agent/" not in key:
-                    name = key.removeprefix("eval/").removesuffix("/reward")
-                    self._say(f"eval at step {row['step']}: {name} reward {_number(value)}", "bold")
-            for warning in row.get("warnings", ()):
-                self._say(f"warning: {warning}", "bold yellow")
+            for (kind, name), value in headline_values(row).items():
+                if kind == "eval":
+                    self._say(f"eval at step {row['step']}: {name} {_number(value)}", "bold")
+            self._warn(row)
+        for row in self._monitor_warnings.new_rows():
+            self._warn(row)
+        if self._live.is_started and time.monotonic() - self._drawn > _REDRAW_SECONDS:
+            self._board.activity = read_activity(self._run) or self._board.activity
+            self._live.refresh()
+            self._drawn = time.monotonic()
 
     def show_outcome(self, summary: Row) -> None:
         if examples := summary.get("examples"):
@@ -53,15 +63,25 @@ class Progress:
             for example in examples:
                 table.add_row(*(Text(one_line(example[key], 120)) for key in ("prompt", "before", "after")))
             self._console.print(table)
+        if summary.get("stop_reason", "max_steps") != "max_steps":
+            self._say(f"Ended at step {summary['step']}: {summary['stop_reason']}")
         self._say(f"Done. Weights: {self._run.weights_at(summary['step'])}")
 
     def _step_line(self, row: Row) -> str:
-        width = len(str(self._max_steps))
+        if "reward/mean" not in row:
+            score = f"loss {_number(row['trainer/loss'])}"
+        else:
+            entropy = row["trainer/entropy"] if row["tokens/computed"] else None
+            score = f"reward {_number(row['reward/mean'])}  entropy {_number(entropy)}"
         return (
-            f"step {row['step']:>{width}}/{self._max_steps}  reward {_number(row.get('reward/mean'))}  "
-            f"entropy {_number(row.get('trainer/entropy'))}  "
+            f"step {row['step']:>{len(str(self._max_steps))}}/{self._max_steps}  {score}  "
             f"computed {row['tokens/computed']:,.0f} of {row['tokens/total']:,.0f} tokens  {duration(row['time/step'])}"
         )
+
+    def _warn(self, row: Row) -> None:
+        for warning in row.get("warnings", ()):
+            self._board.warnings.append(f"step {row['step']}: {warning}" if "step" in row else warning)
+            self._say(f"warning: {warning}", "bold yellow")
 
     def _say(self, line: str, style: str | None = None) -> None:
         self._console.print(printable(line), style=style, soft_wrap=True)

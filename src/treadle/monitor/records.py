@@ -67,20 +67,27 @@ class JsonlWriter:
         self.close()
 
 
-class RowFollower:
-    """Follows a file of rows that another process is appending to. The file need not exist yet."""
+class LineFollower:
+    """Follows a file that another process is appending to. The file need not exist yet."""
 
     def __init__(self, path: Path, offset: int = 0) -> None:
         self._path = path
         self._offset = offset
 
-    def new_rows(self) -> list[Row]:
-        rows = []
+    @classmethod
+    def from_end(cls, path: Path) -> Self:
+        return cls(path, path.stat().st_size if path.exists() else 0)
+
+    def new_lines(self) -> Iterator[Line]:
         for line in _lines_from(self._path, self._offset):
             if line.data.endswith(b"\n"):
-                rows.append(decode_row(line.data, f"{self._path}, byte {line.offset}"))
                 self._offset = line.offset + len(line.data)
-        return rows
+                yield line
+
+
+class RowFollower(LineFollower):
+    def new_rows(self) -> list[Row]:
+        return [decode_row(line.data, f"{self._path}, byte {line.offset}") for line in self.new_lines()]
 
 
 def read_lines(path: Path) -> Iterator[Line]:

@@ -10,6 +10,7 @@ from typing import Any, Self
 import msgspec
 
 from treadle.core.errors import RunError, TreadleError, UsageError
+from treadle.monitor.activity import report_activity
 from treadle.monitor.directory import RunDirectory
 from treadle.monitor.records import Row
 from treadle.orchestrator.batch import Batch
@@ -25,6 +26,7 @@ from treadle.orchestrator.rollouts import Rollouts
 from treadle.orchestrator.setup import Setup
 from treadle.orchestrator.sources import Source
 from treadle.orchestrator.totals import Ending, Totals
+from treadle.orchestrator.waiting import reporting_episode_wait
 from treadle.orchestrator.weight_sync import WeightSync
 
 log = logging.getLogger(__name__)
@@ -32,6 +34,7 @@ log = logging.getLogger(__name__)
 
 async def orchestrate(setup: Setup, run: RunDirectory, checkpoint: Path | None) -> None:
     """Trains to the end of the run. Whether it ends well or not, `summary.json` says how."""
+    report_activity(run, "start-up")
     orchestrator = None
     outcome: Row = {"status": "interrupted"}
     try:
@@ -96,14 +99,17 @@ class Orchestrator:
     async def _step(self) -> Batch:
         step, began = self._totals.step + 1, time.perf_counter()
         batch = Batch(step, self._setup.config, self._filters, self._totals.episode_tokens)
-        while group := await self._rollouts.next_group(batch.demand):
-            ticket, episodes = group
-            self._ledger.settle(ticket, await batch.add(self._sources[ticket.source], ticket, episodes))
+        with reporting_episode_wait(self._run, self._setup.engine):
+            while group := await self._rollouts.next_group(batch.demand):
+                ticket, episodes = group
+                self._ledger.settle(ticket, await batch.add(self._sources[ticket.source], ticket, episodes))
         filled = time.perf_counter()
 
+        report_activity(self._run, "trainer")
         self._rollouts.top_up(batch.next_demand, version=step - 1)  # These run while the trainer does.
         result = await self._setup.trainer.step(step, [branch.sample for branch in batch.branches], batch.counts)
         trained = time.perf_counter()
+        report_activity(self._run, "engine")
         check = await self._weights.update(step)
         synced = time.perf_counter()
 
@@ -130,6 +136,7 @@ class Orchestrator:
         warnings = []
         for online_eval in self._evals:
             if every_source or self._is_due(online_eval.interval):
+                report_activity(self._run, "eval")
                 metrics, found = await online_eval.run(step, self._journal.write_episode)
                 row |= metrics
                 warnings += found
@@ -142,10 +149,12 @@ class Orchestrator:
     async def _export(self) -> None:
         folder = self._run.weights_at(self._totals.step)
         if not folder.exists():
+            report_activity(self._run, "saving")
             folder.parent.mkdir(exist_ok=True)
             await self._setup.trainer.export(folder)
 
     async def _save_checkpoint(self) -> None:
+        report_activity(self._run, "saving")
         await asyncio.to_thread(self._journal.flush)
         state = {
             "totals": self._totals,

@@ -1,0 +1,1 @@
+"""Monitors: plugins that send a run's metrics somewhere else."""

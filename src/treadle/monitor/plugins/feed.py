@@ -1,0 +1,103 @@
+"""Feeds monitors from the run's files, so that a run never waits for one and cannot be stopped by one."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+import msgspec
+
+from treadle.core.episode import Episode
+from treadle.core.trace import Failure
+from treadle.monitor.directory import RunDirectory
+from treadle.monitor.plugins.base import Monitor
+from treadle.monitor.plugins.config import MONITORS, MonitorConfig
+from treadle.monitor.records import JsonlWriter, LineFollower, Row, RowFollower, decode_episode
+from treadle.monitor.run import Run
+
+_POLL_SECONDS = 0.5
+
+log = logging.getLogger(__name__)
+
+
+class _Place(msgspec.Struct):
+    split: str | None = None
+    step: int | None = None
+
+
+@contextmanager
+def monitoring(configs: Mapping[str, MonitorConfig | None], run: RunDirectory) -> Iterator[None]:
+    """The monitors get what is written to the run inside this block."""
+    feeds = [_Feed(name, config, run) for name, config in configs.items() if config]
+    try:
+        yield
+    finally:
+        for feed in feeds:
+            feed.ending.set()
+        for feed in feeds:
+            feed.wait()
+
+
+class _Feed:
+    def __init__(self, name: str, config: MonitorConfig, run: RunDirectory) -> None:
+        self.ending = threading.Event()
+        self._name, self._config, self._run = name, config, run
+        self._rows = RowFollower.from_end(run.metrics)
+        self._episodes = LineFollower.from_end(run.traces)
+        self._samples: dict[int, list[Episode]] = {}
+        self._reported: set[str] = set()
+        run.logs.mkdir(exist_ok=True)
+        self._thread = threading.Thread(target=self._attempt, args=("start", self._follow), daemon=True)
+        self._thread.start()
+
+    def wait(self) -> None:
+        self._thread.join(self._config.finish_timeout)
+        if self._thread.is_alive():
+            self._warn(f"had not finished after {self._config.finish_timeout:g} s (its finish_timeout) and was left")
+
+    def _follow(self) -> None:
+        monitor: Monitor = MONITORS.load(self._config.id)(self._config)
+        monitor.start(Run(self._run))
+        is_last = False
+        while not is_last:
+            is_last = self.ending.wait(_POLL_SECONDS)
+            for row in self._rows.new_rows():
+                self._attempt("log metrics", monitor.log_metrics, row["step"], _numbers(row))
+                if "time/step" in row and type(monitor).log_episodes is not Monitor.log_episodes:
+                    self._attempt("log episodes", self._log_sample, monitor, row["step"])
+        self._attempt("finish", monitor.finish, Run(self._run))
+
+    def _log_sample(self, monitor: Monitor, step: int) -> None:
+        """A step's episodes are written before its row."""
+        interval = self._config.sample_interval
+        if interval is None or step % interval:
+            return
+        for line in self._episodes.new_lines():
+            place = msgspec.json.decode(line.data, type=_Place)
+            if place.split == "train" and place.step and place.step % interval == 0:
+                sample = self._samples.setdefault(place.step, [])
+                if len(sample) < self._config.num_samples:
+                    sample.append(decode_episode(line.data, str(self._run.traces)))
+        if step in self._samples:
+            monitor.log_episodes(step, self._samples.pop(step))
+
+    def _attempt(self, action: str, call: Callable[..., None], *arguments: object) -> None:
+        """A call that fails is tried again on the next row, but reported only the first time."""
+        try:
+            call(*arguments)
+        except (Exception, SystemExit) as error:
+            if action not in self._reported:
+                self._reported.add(action)
+                self._warn(f"failed to {action}: {Failure.of(error)}")
+
+    def _warn(self, problem: str) -> None:
+        warning = f"the monitor {self._name} {problem}. The run goes on, and its directory has every metric"
+        log.warning("%s", warning)
+        with JsonlWriter(self._run.monitor_warnings) as writer:
+            writer.append({"warnings": [warning]})
+
+
+def _numbers(row: Row) -> dict[str, float]:
+    return {
+        key: value for key, value in row.items() if isinstance(value, int | float) and key not in ("step", "format")
+    }

@@ -1,0 +1,56 @@
+import pytest
+
+from treadle.monitor.activity import report_activity
+from treadle.monitor.directory import RunDirectory
+from treadle.monitor.progress import Progress
+from treadle.monitor.records import JsonlWriter
+
+HOSTILE = "[red]x[/red] \x1b]0;title\x07"
+STEP = {"time/step": 2.0, "tokens/total": 9, "tokens/computed": 3, "trainer/entropy": 1.0, "trainer/loss": 0.5}
+LEDGER = {f"ledger/{name}": 4 for name in ("dispatched", "trained", "filtered", "failed", "stale", "in_flight")}
+
+
+@pytest.fixture
+def show(tmp_path, capsys, monkeypatch):
+    def show(rows, *, terminal):
+        for name, value in {"TTY_COMPATIBLE": str(int(terminal)), "TERM": "xterm", "COLUMNS": "120"}.items():
+            monkeypatch.setenv(name, value)
+        run = RunDirectory(tmp_path)
+        run.logs.mkdir()
+        with Progress(run, 10) as progress, JsonlWriter(run.metrics) as metrics:
+            for row in rows:
+                metrics.append(row)
+            report_activity(run, "trainer")
+            progress.update()
+        progress.show_outcome({"step": 2, "examples": [dict.fromkeys(["prompt", "before", "after"], HOSTILE)]})
+        return capsys.readouterr().err
+
+    return show
+
+
+def rl_rows(name="sums"):
+    steps = [{"step": n, "reward/mean": n / 4, f"train/{name}/reward": n / 4, **STEP, **LEDGER} for n in (1, 2)]
+    return [*steps, {"step": 2, f"eval/{name}/reward": 0.9, f"eval/{name}/agent/a/reward": 0.1, "warnings": [name]}]
+
+
+def test_the_panel_shows_the_state_of_a_run(show):
+    shown = show(rl_rows(), terminal=True)
+    for part in ("step 2/10", "16.0s left", "waiting for the trainer", "▁█", "+0.250 since step 1", "0.900", "4 stale"):
+        assert part in shown
+    assert "0.100" not in shown
+
+
+def test_without_a_terminal_there_are_plain_lines(show):
+    shown = show([{"step": 1, **STEP}, {"step": 1, "val/loss": 0.25}], terminal=False)
+    assert shown.splitlines()[1:3] == [
+        "step  1/10  loss 0.500  computed 3 of 9 tokens  2.0s",
+        "eval at step 1: loss 0.250",
+    ]
+    assert "\x1b" not in shown
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_markup_and_escapes_stay_text(show, terminal):
+    shown = show(rl_rows(HOSTILE), terminal=terminal)
+    assert "\x1b]" not in shown
+    assert shown.count("[red]x[/red] \\x1b]0;title") == shown.count("title") >= 5
