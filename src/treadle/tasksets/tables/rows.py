@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from treadle.core.errors import UsageError, require_extra
 from treadle.tasksets.tables.delimited import read_delimited
 
-_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF8: "utf-8-sig",
@@ -29,8 +29,8 @@ def read_file(path: Path, header_names: Collection[str], encoding: str = "utf-8"
     suffix = path.suffix.lower()
     if not path.is_file():
         raise UsageError(f"there is no file {path} (looked for {path.absolute()})")
-    if suffix not in _SUFFIXES:
-        raise UsageError(f"cannot tell the format of {path}; its name must end in one of {', '.join(_SUFFIXES)}")
+    if suffix not in SUFFIXES:
+        raise UsageError(f"cannot tell the format of {path}; its name must end in one of {', '.join(SUFFIXES)}")
     if suffix == ".parquet":
         yield from _parquet_rows(path)
     elif suffix in (".csv", ".tsv"):
