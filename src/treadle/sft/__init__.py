@@ -1,0 +1,1 @@
+"""Supervised fine-tuning: conversations from a file, fed to the trainer that RL uses."""

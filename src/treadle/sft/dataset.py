@@ -1,0 +1,159 @@
+"""A run's conversations as samples: which are held out, which are too long, and the order they are trained in."""
+
+import hashlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from treadle.clients.errors import ModelError
+from treadle.clients.rendering.renderer import Renderer
+from treadle.clients.rendering.traces import tokenize_trace
+from treadle.core.errors import UsageError
+from treadle.core.samples import Sample, to_samples
+from treadle.core.seeds import derive_seed
+from treadle.orchestrator.algorithms.base import Algorithm
+from treadle.sft.config import DataConfig, ValidationConfig
+from treadle.sft.reading import Conversation, read_conversations
+
+
+class Branch(NamedTuple):
+    where: str
+    sample: Sample
+
+
+@dataclass(frozen=True)
+class Batch:
+    branches: list[Branch]
+    overlong: int
+    """Conversations that were passed over while it was filled."""
+    end: int
+    """The position at which the next batch starts."""
+
+
+class Dataset:
+    """Holds text only. Tokens are made for one batch at a time, so they never have to fit in memory together."""
+
+    def __init__(
+        self, config: DataConfig, val: ValidationConfig | None, renderer: Renderer, *, seq_len: int, seed: int
+    ) -> None:
+        self._config, self._renderer, self._seq_len, self._seed = config, renderer, seq_len, seed
+        self.train, self._notes = read_conversations(config)
+        self.val: list[Conversation] = []
+        if val and (val.path or val.split):
+            other = {"path": val.path, "subset": None} if val.path not in (None, config.path) else {}
+            found, notes = read_conversations(config.model_copy(update={**other, "split": val.split or "train"}))
+            self.val, self._notes = (
+                [found[i] for i in self._shuffled(len(found), "val")[: val.size]],
+                self._notes + notes,
+            )
+        elif val and val.size:
+            self._hold_out(val.size)
+
+    def check(self) -> list[str]:
+        """Renders every conversation, so that a bad one is found now. Returns what the user should be told."""
+        lines = list(self._notes)
+        for purpose, conversations in (("training", self.train), ("validation", self.val)):
+            if conversations:
+                lines += self._describe(purpose, conversations)
+        messages = (node.message for each in self.train for node in each.trace.reply_nodes)
+        if not self._renderer.template.has_reasoning and (count := sum("reasoning_content" in m for m in messages)):
+            lines.append(f"warning: the model's chat template has no place for the reasoning of {count} replies")
+        return lines
+
+    def batch_at(self, position: int) -> Batch:
+        """`position` counts the conversations taken or passed over so far, through all epochs."""
+        branches: list[Branch] = []
+        taken = overlong = 0
+        for conversation in self._from_position(position):
+            found = self.branches(conversation)
+            branches += found
+            taken, overlong = taken + bool(found), overlong + (not found)
+            if taken == self._config.batch_size:
+                break
+            if not taken and overlong >= 2 * len(self.train):
+                raise self._none_fits("training")
+        return Batch(branches, overlong, position + taken + overlong)
+
+    def branches(self, conversation: Conversation) -> list[Branch]:
+        """There are several where the template rewrites history, and none if any is longer than `seq_len`."""
+        samples = self._samples(conversation)
+        return [Branch(conversation.where, each) for each in samples] if _length(samples) <= self._seq_len else []
+
+    def fingerprint(self) -> str:
+        """Equal exactly when a position means the same conversations."""
+        digest = hashlib.blake2b(repr((self._seed, self._config.shuffle)).encode(), digest_size=16)
+        for _, trace in self.train:
+            digest.update(
+                repr([(node.parent, node.message, node.tools, node.is_reply) for node in trace.nodes]).encode()
+            )
+        return digest.hexdigest()
+
+    def _samples(self, conversation: Conversation) -> list[Sample]:
+        try:
+            trace = tokenize_trace(self._renderer, conversation.trace)
+        except ModelError as error:
+            raise UsageError(f"{conversation.where}: {error}") from None
+        Algorithm.set_ce_weight(trace)
+        if samples := [sample for sample in to_samples(trace) if sample.carries_loss.any()]:
+            return samples
+        raise UsageError(f"{conversation.where}: its replies have no tokens")
+
+    def _describe(self, purpose: str, conversations: list[Conversation]) -> Iterator[str]:
+        overlong: list[tuple[int, str]] = []
+        loss_tokens = 0
+        for conversation in conversations:
+            samples = self._samples(conversation)
+            if (length := _length(samples)) > self._seq_len:
+                overlong.append((length, conversation.where))
+            else:
+                loss_tokens += sum(int(sample.carries_loss.sum()) for sample in samples)
+        if not (count := len(conversations) - len(overlong)):
+            raise self._none_fits(purpose, f"; the shortest, {min(overlong)[1]}, has {min(overlong)[0]}")
+        epoch = f", {count / self._config.batch_size:.1f} steps an epoch" if conversations is self.train else ""
+        yield f"{purpose} data: {count:,} conversations, {loss_tokens:,} tokens with loss{epoch}"
+        if overlong:
+            yield (
+                f"warning: {len(overlong):,} of {len(conversations):,} {purpose} conversations have more than seq_len "
+                f"({self._seq_len}) tokens and are left out; the longest, {max(overlong)[1]}, has {max(overlong)[0]}"
+            )
+
+    def _none_fits(self, purpose: str, detail: str = "") -> UsageError:
+        return UsageError(f"--seq-len: every {purpose} conversation has more than {self._seq_len} tokens{detail}")
+
+    def _hold_out(self, size: int) -> None:
+        """Conversations with one prompt stay together, or validation would be on prompts that were trained on."""
+        by_prompt: dict[str, list[int]] = {}
+        for index, (_, trace) in enumerate(self.train):
+            prompt = itertools.takewhile(lambda node: not node.is_reply, trace.nodes)
+            by_prompt.setdefault(repr([node.message for node in prompt]), []).append(index)
+        groups = list(by_prompt.values())
+        held: set[int] = set()
+        for at in self._shuffled(len(groups), "val"):
+            if len(held) < size:
+                held.update(groups[at])
+        if len(held) == len(self.train):
+            raise UsageError(
+                f"--val.size: holding out {size} leaves nothing to train on; {self._config.path} has "
+                f"{len(self.train)} conversations with {len(groups)} different prompts"
+            )
+        self.val = [self.train[index] for index in sorted(held)]
+        self.train = [each for index, each in enumerate(self.train) if index not in held]
+
+    def _from_position(self, position: int) -> Iterator[Conversation]:
+        size = len(self.train)
+        first_epoch, start = divmod(position, size)
+        for epoch in itertools.count(first_epoch):
+            order = self._shuffled(size, epoch) if self._config.shuffle else np.arange(size)
+            yield from (self.train[index] for index in order[start:])
+            start = 0
+
+    def _shuffled(self, size: int, purpose: int | str) -> np.ndarray:
+        return np.random.default_rng(derive_seed(self._seed, "sft", purpose)).permutation(size)
+
+
+def _length(samples: list[Sample]) -> int:
+    """What follows a branch's last reply is never computed, so it does not count."""
+    return max(int(np.flatnonzero(sample.carries_loss)[-1]) + 1 for sample in samples)

@@ -1,0 +1,161 @@
+"""The driver of a supervised run. It stands where the orchestrator stands in RL, before the same trainer."""
+
+import asyncio
+import logging
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from treadle.core.errors import RunError, TreadleError, UsageError
+from treadle.core.samples import TokenCounts
+from treadle.monitor.activity import report_activity
+from treadle.monitor.directory import RunDirectory
+from treadle.monitor.records import JsonlWriter, Row
+from treadle.orchestrator.checkpoints import TOKEN_EXPORT, read_manifest, write_checkpoint
+from treadle.orchestrator.config import CheckpointConfig
+from treadle.orchestrator.trainer_client import TrainerClient
+from treadle.sft.dataset import Batch, Dataset
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    dataset: Dataset
+    trainer: TrainerClient
+    max_steps: int
+    ckpt: CheckpointConfig
+    val_interval: int | None
+    export_tokens: bool
+    startup_timeout: float
+
+
+class State(msgspec.Struct, kw_only=True):
+    """How far a run has come. It is part of each checkpoint."""
+
+    fingerprint: str
+    step: int = 0
+    position: int = 0
+    overlong: int = 0
+    train_seconds: float = 0
+    loss: float | None = None
+    val_loss: float | None = None
+
+
+def read_state(checkpoint: Path | None, dataset: Dataset) -> State:
+    """Refuses to go on from a position that would now mean other conversations."""
+    fingerprint = dataset.fingerprint()
+    if checkpoint is None:
+        return State(fingerprint=fingerprint)
+    state = msgspec.convert(read_manifest(checkpoint).state, State)
+    if state.fingerprint != fingerprint:
+        raise UsageError(
+            f"the training data, val.size, data.shuffle or the seed has changed since step {state.step}, so the run "
+            "cannot continue where it was. Restore it, or start a new run with exported weights as model.name"
+        )
+    return state
+
+
+async def fine_tune(setup: Setup, run: RunDirectory, checkpoint: Path | None) -> None:
+    """Trains to the end of the run. Whether it ends well or not, `summary.json` says how."""
+    report_activity(run, "start-up")
+    state = read_state(checkpoint, setup.dataset)
+    outcome: Row = {"status": "interrupted"}
+    try:
+        with ExitStack() as cleanup:
+            await _Driver(setup, run, state, cleanup).train()
+        outcome = {"status": "done", "stop_reason": "max_steps"}
+    except Exception as error:
+        message = str(error) if isinstance(error, TreadleError) else f"{type(error).__name__}: {error}"
+        outcome = {"status": "failed", "failure": message}
+        raise
+    finally:
+        weights = run.weights_at(state.step)
+        totals = {name: getattr(state, name) for name in ("step", "loss", "val_loss", "overlong", "train_seconds")}
+        totals["epochs"] = state.position / len(setup.dataset.train)
+        totals["weights"] = str(weights.relative_to(run.path)) if weights.exists() else None
+        run.write_summary(outcome | totals)
+
+
+class _Driver:
+    def __init__(self, setup: Setup, run: RunDirectory, state: State, cleanup: ExitStack) -> None:
+        self._setup, self._run, self._state = setup, run, state
+        self._metrics = cleanup.enter_context(JsonlWriter(run.metrics))
+        self._tokens = cleanup.enter_context(JsonlWriter(run.path / TOKEN_EXPORT)) if setup.export_tokens else None
+
+    async def train(self) -> None:
+        setup, state = self._setup, self._state
+        batch = setup.dataset.batch_at(state.position)
+        trainer = await setup.trainer.wait_ready(setup.startup_timeout)
+        if trainer.step != state.step:
+            raise RunError(f"the trainer is at step {trainer.step}, but the data at step {state.step}")
+        if state.step == 0:
+            await self._validate()
+        while state.step < setup.max_steps:
+            batch = await self._step(batch)
+            if self._is_due(setup.ckpt.export_interval):
+                await self._export()
+            if self._is_due(setup.val_interval):
+                await self._validate()
+            if self._is_due(setup.ckpt.interval):  # Last, so that a resume keeps this step's validation.
+                await self._save_checkpoint()
+        await self._export()  # For a run that was resumed at its last step.
+
+    async def _step(self, batch: Batch) -> Batch:
+        """Returns the next batch, which is tokenized while the trainer works on this one."""
+        setup, state, began = self._setup, self._state, time.perf_counter()
+        report_activity(self._run, "trainer")
+        samples = [branch.sample for branch in batch.branches]
+        result, following = await asyncio.gather(
+            setup.trainer.step(state.step + 1, samples, TokenCounts.of(samples)),
+            asyncio.to_thread(setup.dataset.batch_at, batch.end),
+        )
+        seconds = time.perf_counter() - began
+        state.step += 1
+        state.overlong += batch.overlong
+        state.train_seconds += seconds
+        state.position, state.loss = batch.end, result.metrics["trainer/loss"]
+
+        data = {"data/epoch": state.position / len(setup.dataset.train), "data/overlong": batch.overlong}
+        self._metrics.append({"step": state.step, **result.metrics, **data, "time/step": seconds})
+        if self._tokens:
+            for (where, sample), logprobs in zip(batch.branches, result.logprobs, strict=True):
+                tokens = {"token_ids": sample.token_ids, "mask": sample.carries_loss, "trainer_logprobs": logprobs}
+                self._tokens.append({"step": state.step, "where": where, **tokens})
+        log.info("step %d: loss %.4f in %.2f s", state.step, state.loss, seconds)
+        return following
+
+    async def _validate(self) -> None:
+        dataset, began = self._setup.dataset, time.perf_counter()
+        report_activity(self._run, "eval")
+        total, count = 0.0, 0
+        for conversation in dataset.val:
+            for _, sample in dataset.branches(conversation):
+                scores = await self._setup.trainer.score(sample.token_ids)
+                total -= float(scores.logprobs[sample.carries_loss].sum())
+                count += int(sample.carries_loss.sum())
+        if count:
+            self._state.val_loss = total / count
+            row = {"val/loss": total / count, "val/tokens": count, "time/val": time.perf_counter() - began}
+            self._metrics.append({"step": self._state.step, **row})
+
+    def _is_due(self, interval: int | None) -> bool:
+        step = self._state.step
+        return step == self._setup.max_steps or (interval is not None and step % interval == 0)
+
+    async def _export(self) -> None:
+        folder = self._run.weights_at(self._state.step)
+        if not folder.exists():
+            report_activity(self._run, "saving")
+            folder.parent.mkdir(exist_ok=True)
+            await self._setup.trainer.export(folder)
+
+    async def _save_checkpoint(self) -> None:
+        report_activity(self._run, "saving")
+        for writer in filter(None, [self._metrics, self._tokens]):
+            writer.flush()
+        setup, state = self._setup, msgspec.structs.asdict(self._state)
+        await write_checkpoint(self._run, self._state.step, state, setup.trainer.save_checkpoint, setup.ckpt.keep_last)

@@ -1,0 +1,93 @@
+"""Conversations from a file, a Hugging Face dataset or the traces of an earlier run."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from treadle.core.codec import to_json
+from treadle.core.episode import Episode
+from treadle.core.errors import UsageError
+from treadle.core.trace import Trace
+from treadle.monitor.directory import RunDirectory
+from treadle.monitor.records import decode_episode
+from treadle.sft.chat_rows import row_to_trace
+from treadle.sft.config import DataConfig
+from treadle.tasksets.tables.delimited import column_key
+from treadle.tasksets.tables.rows import SUFFIXES, Row, read_dataset, read_file
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+
+
+class Conversation(NamedTuple):
+    where: str
+    """Such as `chats.jsonl, line 7`."""
+    trace: Trace
+
+
+def read_conversations(config: DataConfig) -> tuple[list[Conversation], list[str]]:
+    """The conversations, of which there is at least one, and a note if any traces were left out."""
+    conversations = []
+    left_out: Counter[str] = Counter()
+    for where, cells in _rows(config):
+        if "traces" in cells and "task_idx" in cells:
+            traces = _chosen_traces(decode_episode(to_json(cells), where), config.min_reward, left_out)
+            conversations += [Conversation(where, trace) for trace in traces]
+        elif config.min_reward is not None:
+            raise UsageError(f"--data.min-reward filters the episodes of a traces.jsonl, but {where} is not one")
+        else:
+            try:
+                conversations.append(Conversation(where, row_to_trace(cells, config)))
+            except ValueError as error:
+                raise UsageError(f"{where}: {error}") from None
+    reasons = ", ".join(f"{count} {reason}" for reason, count in left_out.items())
+    if not conversations:
+        raise UsageError(
+            f"{config.path} has no traces to learn from: {reasons}" if reasons else f"{config.path} is empty"
+        )
+    return conversations, [f"{config.path}: kept {len(conversations)} traces and left out {reasons}"] if reasons else []
+
+
+def find_file(name: str) -> Path | None:
+    """The file that a `path` setting means, or None if it means a Hugging Face dataset."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        traces = RunDirectory(path).traces
+        return traces if traces.is_file() else None
+    return path if path.exists() or path.suffix.lower() in SUFFIXES or not _HUB_ID.fullmatch(name) else None
+
+
+def _rows(config: DataConfig) -> Iterator[Row]:
+    file = find_file(config.path)
+    if file is None:
+        rows = read_dataset(str(Path(config.path).expanduser()), config.subset, config.split)
+    elif config.subset or config.split != "train":
+        raise UsageError(f"{file} is a file, so it has no subsets or splits; those are for Hugging Face datasets")
+    else:
+        rows = read_file(file, [column_key(config.messages_column), column_key(config.prompt_column)], config.encoding)
+    if file is None or file.suffix.lower() == ".parquet":
+        return (Row(where, {name: _without_nulls(cell) for name, cell in cells.items()}) for where, cells in rows)
+    return rows
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each object the keys of all the others, as nulls. The model must not learn to write those."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(entry) for key, entry in value.items() if entry is not None}
+    return [_without_nulls(entry) for entry in value] if isinstance(value, list) else value
+
+
+def _chosen_traces(episode: Episode, min_reward: float | None, left_out: Counter[str]) -> Iterator[Trace]:
+    if episode.failure:
+        left_out["that failed"] += len(episode.traces) or 1
+        return
+    for trace in episode.traces:
+        if episode.split == "eval":
+            left_out["from a training run's held-out evals"] += 1
+        elif not trace.trainable or not trace.num_turns:
+            left_out["with no trainable reply"] += 1
+        elif min_reward is not None and (trace.reward or 0) < min_reward:
+            left_out[f"with a reward below {min_reward:g}"] += 1
+        else:
+            yield trace
