@@ -13,6 +13,7 @@ _COMMANDS = {
     "eval": ("evaluate", "Evaluate a model on a taskset."),
     "serve": ("serve", "Serve an environment to evals and training runs."),
     "inference": ("inference", "Serve a model with the built-in engine."),
+    "view": ("view", "Browse runs, from a curve down to one token."),
     "init": ("init", "Scaffold an installable environment."),
 }
 _ROLES = ("orchestrator", "trainer")

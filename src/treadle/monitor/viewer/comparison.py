@@ -1,0 +1,82 @@
+"""Two evals, task by task."""
+
+import math
+from statistics import fmean, stdev
+from typing import Literal
+
+import msgspec
+
+from treadle.monitor.intervals import t_95
+from treadle.monitor.records import Row
+from treadle.monitor.viewer.pages import PAGE_SIZE, paging, preview
+from treadle.monitor.viewer.runs import Runs, ViewedRun
+
+Order = Literal["changed", "better", "worse"]
+
+
+class Eval(msgspec.Struct):
+    """An eval run, or one eval source at one step of a training run."""
+
+    run: str
+    source: str
+    step: int
+
+
+def evals_of(run: ViewedRun) -> list[Eval]:
+    rows = run.index.select("SELECT DISTINCT source, step FROM episodes WHERE split = 'eval' ORDER BY source, step")
+    return [Eval(run.name, **row) for row in rows]
+
+
+def compare(runs: Runs, a: Eval, b: Eval, order: Order = "changed", start: int = 0) -> Row:
+    """Differences are B minus A, between a task's mean rewards. Tasks pair by content, never by index alone."""
+    first, second = _task_rewards(runs, a), _task_rewards(runs, b)
+    pairs: list[Row] = [
+        {"task": key[0], "a": first[key], "b": second[key], "change": second[key]["reward"] - first[key]["reward"]}
+        for key in first
+        if key in second
+    ]
+    pairs.sort(key=lambda pair: abs(pair["change"]) if order == "changed" else pair["change"], reverse=order != "worse")
+    shown = pairs[start : start + PAGE_SIZE]
+    for pair in shown:
+        for side, chosen in (("a", a), ("b", b)):
+            pair[side] = pair[side] | preview(runs.named(chosen.run).index, pair[side]["line"])
+    unpaired = {"a": len(first) - len(pairs), "b": len(second) - len(pairs)}
+    page = {"a": a, "b": b, "pairs": shown, "unpaired": unpaired, "statistics": _statistics(pairs)}
+    return page | paging(start + len(shown), len(pairs))
+
+
+def paired_interval(changes: list[float]) -> tuple[float, float] | None:
+    """The 95% t interval of the mean change. The unit is the task, since a task's episodes are not independent."""
+    if len(changes) < 2:
+        return None
+    margin = t_95(len(changes) - 1) * stdev(changes) / math.sqrt(len(changes))
+    return fmean(changes) - margin, fmean(changes) + margin
+
+
+def _statistics(pairs: list[Row]) -> Row | None:
+    if not pairs:
+        return None
+    changes = [pair["change"] for pair in pairs]
+    moved = [pair["change"] for pair in pairs if not math.isclose(pair["a"]["reward"], pair["b"]["reward"])]
+    return {
+        "a": fmean(pair["a"]["reward"] for pair in pairs),
+        "b": fmean(pair["b"]["reward"] for pair in pairs),
+        "change": fmean(changes),
+        "interval": paired_interval(changes),
+        "better": sum(change > 0 for change in moved),
+        "worse": sum(change < 0 for change in moved),
+        "same": len(pairs) - len(moved),
+    }
+
+
+def _task_rewards(runs: Runs, chosen: Eval) -> dict[tuple[int, str | None], Row]:
+    """A failed episode enters no mean, so a task with no other is left out."""
+    rows = runs.named(chosen.run).index.select(
+        """
+        SELECT task, task_hash, avg(reward) AS reward, min(line) AS line FROM episodes
+        WHERE split = 'eval' AND source = ? AND step = ? AND reward NOTNULL GROUP BY task, task_hash
+        """,
+        chosen.source,
+        chosen.step,
+    )
+    return {(row.pop("task"), row.pop("task_hash")): row for row in rows}

@@ -1,0 +1,68 @@
+"""A run's metrics as one curve for each name."""
+
+from array import array
+from collections import defaultdict
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from treadle.core.errors import UsageError
+from treadle.monitor.records import Row, decode_row
+from treadle.monitor.viewer.tail import Tail
+
+_OVERVIEW = (
+    "reward/mean",
+    "eval/*/reward",
+    "trainer/loss",
+    "trainer/entropy",
+    "trainer/mismatch_kl",
+    "trainer/grad_norm",
+    "completion_len/mean",
+    "truncated/mean",
+    "time/step",
+)
+
+
+class Curves:
+    def __init__(self, path: Path) -> None:
+        self.tail = Tail(path, _decode_row, on_restart=self._clear)
+        self._clear()
+
+    def catch_up(self) -> None:
+        while True:
+            for _, _, row in self.tail.read_chunk():
+                self._add(row)
+            if self.tail.is_caught_up:
+                return
+
+    def page(self, pattern: str) -> Row:
+        """`pattern` is part of a name, or a glob. Without one, the curves are those of the overview."""
+        names = sorted(self._values)
+        if pattern:
+            glob = pattern.lower()
+            shown = [name for name in names if glob in name.lower() or fnmatchcase(name.lower(), glob)]
+        else:
+            shown = [name for glob in _OVERVIEW for name in names if fnmatchcase(name, glob) and "/agent/" not in name]
+        curves = [
+            {"name": name, "steps": self._steps[name].tolist(), "values": self._values[name].tolist()} for name in shown
+        ]
+        return {"names": names, "curves": curves, "warnings": self._warnings}
+
+    def _add(self, row: Row) -> None:
+        step = row.pop("step")
+        self._warnings += [{"step": step, "text": text} for text in row.get("warnings") or ()]
+        for name, value in row.items():
+            if name != "format" and isinstance(value, int | float):
+                self._steps[name].append(step)
+                self._values[name].append(value)
+
+    def _clear(self) -> None:
+        self._steps: defaultdict[str, array[int]] = defaultdict(lambda: array("q"))
+        self._values: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
+        self._warnings: list[Row] = []
+
+
+def _decode_row(data: bytes, where: str) -> Row:
+    row = decode_row(data, where)
+    if not isinstance(row.get("step"), int):
+        raise UsageError(f"{where} has no step")
+    return row

@@ -1,0 +1,150 @@
+"""What the page asks about a run's episodes. Every answer reads only the lines that it shows."""
+
+import asyncio
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from treadle.core.episode import Episode
+from treadle.core.errors import UsageError
+from treadle.core.messages import text_of
+from treadle.monitor.records import Row
+from treadle.monitor.text import one_line
+from treadle.monitor.viewer.index import EpisodeIndex
+from treadle.monitor.viewer.runs import ViewedRun
+
+PAGE_SIZE = 50
+_PREVIEW_WIDTH = 240
+_GROUP_KEY = ("split", "step", "source", "task", "group_id")
+_EPISODE_ORDERS = {"oldest": "line", "newest": "line DESC", "lowest": "reward NULLS LAST", "highest": "reward DESC"}
+
+Natural = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+
+
+class Query(msgspec.Struct, kw_only=True):
+    line: Natural | None = None
+    split: str | None = None
+    step: Natural | None = None
+    source: str | None = None
+    task: Natural | None = None
+    group_id: Natural | None = None
+    status: str | None = None
+    min_reward: float | None = None
+    max_reward: float | None = None
+    text: str = ""
+    order: Literal["oldest", "newest", "lowest", "highest"] = "oldest"
+    start: Natural = 0
+
+    def where(self) -> tuple[str, list[Any]]:
+        """An SQL condition and its values. `text` is not in the index."""
+        tests = {f"{name} = ?": getattr(self, name) for name in ("line", *_GROUP_KEY, "status")}
+        tests |= {"reward >= ?": self.min_reward, "reward <= ?": self.max_reward}
+        given = {test: value for test, value in tests.items() if value is not None}
+        return " AND ".join(given) or "1", list(given.values())
+
+
+async def episodes_page(run: ViewedRun, query: Query) -> Row:
+    """With `text`, `total` counts the episodes that pass the other filters, and `next` is where the search goes on."""
+    index, (where, values) = run.index, query.where()
+    total = index.column(f"SELECT count(*) FROM episodes WHERE {where}", *values)[0]
+    ordered = f"SELECT line FROM episodes WHERE {where} ORDER BY {_EPISODE_ORDERS[query.order]}, line LIMIT ? OFFSET ?"
+    found, position = [], query.start
+    for line in index.column(ordered, *values, -1 if query.text else PAGE_SIZE, query.start):
+        position += 1
+        if not query.text or _mentions(index.raw(line), query.text):
+            found.append(index.facts(line) | preview(index, line))
+            if len(found) == PAGE_SIZE:
+                break
+        if position % 100 == 0:
+            await asyncio.sleep(0)  # A long search neither blocks other requests nor outlives its own.
+    return {"episodes": found, "sources": _sources(index), **paging(position, total)}
+
+
+async def groups_page(run: ViewedRun, query: Query) -> Row:
+    index, (where, values) = run.index, query.where()
+    key = ", ".join(_GROUP_KEY)
+    grouped = f"""
+        SELECT {key}, avg(reward) AS reward, min(line) AS line,
+            json_group_array(json_object('line', line, 'status', status, 'reward', reward)) AS episodes
+        FROM episodes WHERE {where} GROUP BY {key}
+    """
+    total = index.column(f"SELECT count(*) FROM ({grouped})", *values)[0]
+    order = _EPISODE_ORDERS[query.order]
+    groups = index.select(f"{grouped} ORDER BY {order}, line LIMIT ? OFFSET ?", *values, PAGE_SIZE, query.start)
+    for group in groups:
+        group["episodes"] = sorted(msgspec.json.decode(group["episodes"]), key=lambda episode: episode["line"])
+        best = max(group["episodes"], key=lambda episode: (episode["reward"] is not None, episode["reward"]))
+        group |= preview(index, best["line"])
+    steps = index.column("SELECT DISTINCT step FROM episodes WHERE split = ? ORDER BY step", query.split)
+    return {"groups": groups, "steps": steps, "sources": _sources(index), **paging(query.start + len(groups), total)}
+
+
+async def task_page(run: ViewedRun, query: Query) -> Row:
+    where, values = query.where()
+    by_step = f"SELECT step, avg(reward) AS reward FROM episodes WHERE {where} AND reward NOTNULL GROUP BY step"
+    return await groups_page(run, query) | {"rewards": run.index.select(f"{by_step} ORDER BY step", *values)}
+
+
+async def conversations_page(run: ViewedRun, query: Query) -> Row:
+    """Whole episodes. `pieces` has the text of each token, by trace and node."""
+    index, (where, values) = run.index, query.where()
+    lines = index.column(f"SELECT line FROM episodes WHERE {where} ORDER BY slot, line", *values)
+    if not lines:
+        raise UsageError(f"{run.name} has no such episode; a resume may have set it aside")
+    episodes = []
+    for line in lines[query.start : query.start + PAGE_SIZE]:
+        episode = index.episode(line)
+        pieces = [
+            [None if node.token_ids is None else run.vocabulary.pieces(node.token_ids.tolist()) for node in trace.nodes]
+            for trace in episode.traces
+        ]
+        episodes.append(index.facts(line) | {"record": episode, "pieces": pieces})
+        await asyncio.sleep(0)
+    page = {"episodes": episodes, "tokenizer_problem": run.vocabulary.problem}
+    return page | paging(query.start + len(episodes), len(lines))
+
+
+def paging(end: int, total: int) -> Row:
+    return {"total": total, "next": end if end < total else None, "page_size": PAGE_SIZE}
+
+
+def _sources(index: EpisodeIndex) -> list[str]:
+    return index.column("SELECT DISTINCT source FROM episodes ORDER BY source")
+
+
+def preview(index: EpisodeIndex, line: int) -> Row:
+    try:
+        episode = index.episode(line)
+    except UsageError as error:
+        return {"prompt": "", "reply": "", "error": str(error)}
+    texts = {"prompt": _prompt(episode), "reply": episode.traces[-1].last_reply if episode.traces else ""}
+    texts["error"] = str(episode.failure or "")
+    return {name: one_line(text[: 4 * _PREVIEW_WIDTH], _PREVIEW_WIDTH) for name, text in texts.items()}
+
+
+def _prompt(episode: Episode) -> str:
+    messages = (node.message for trace in episode.traces for node in trace.nodes)
+    return next((text_of(message) for message in messages if message.get("role") == "user"), "")
+
+
+def _mentions(data: bytes, text: str) -> bool:
+    """Whether a message or an error holds `text`, in any case."""
+    is_spelt_alike_in_json = text.isascii() and text.isprintable() and not {'"', "\\"} & set(text)
+    if is_spelt_alike_in_json and text.lower().encode() not in data.lower():
+        return False
+    episode = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"))
+    traces = episode.get("traces", [])
+    messages = [node.get("message") for trace in traces for node in trace.get("nodes", [])]
+    errors = [record.get("error") for record in (episode, *traces)]
+    return any(text.casefold() in found.casefold() for found in _texts([messages, errors]))
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict):
+        yield from _texts([entry for key, entry in value.items() if key not in ("role", "image_url")])
+    elif isinstance(value, list):
+        for entry in value:
+            yield from _texts(entry)

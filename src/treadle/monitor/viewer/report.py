@@ -1,0 +1,82 @@
+"""One HTML file that needs no server: curves, settings, eval comparisons and a sample of the groups."""
+
+import base64
+import json
+import re
+import secrets
+from itertools import groupby
+from pathlib import Path
+
+import msgspec
+
+from treadle.core.codec import to_json
+from treadle.monitor.records import Row, replacing
+from treadle.monitor.viewer.comparison import Eval, compare, evals_of
+from treadle.monitor.viewer.pages import Query, conversations_page
+from treadle.monitor.viewer.runs import Runs, ViewedRun
+from treadle.monitor.viewer.server import BASE_POLICY, STATIC
+
+_RELATIVE_IMPORT = re.compile(r'from "\.[./\w]*/(\w+\.js)"')
+
+
+async def write_report(runs: Runs, path: Path, max_groups: int) -> None:
+    shown = runs.scan()
+    for run in shown:
+        await run.index.catch_up()
+    data = {
+        "overview": [run.curves_page("") for run in shown],
+        "curves": [run.curves_page("*") for run in shown],
+        "runs": [run.describe() for run in shown],
+        "comparisons": [compare(runs, a, b) for a, b in _eval_pairs(shown)],
+        "samples": [await _sample(run, max_groups) for run in shown],
+    }
+    with replacing(path) as file:
+        file.write(_html(data).encode())
+
+
+def _eval_pairs(runs: list[ViewedRun]) -> list[tuple[Eval, Eval]]:
+    """For each source: a run's first eval against its last, and the first run's last against each other run's."""
+    pairs = []
+    baselines: dict[str, Eval] = {}
+    for run in runs:
+        for source, group in groupby(evals_of(run), key=lambda each: each.source):
+            evals = list(group)
+            pairs += [(evals[0], evals[-1]), (baselines.setdefault(source, evals[-1]), evals[-1])]
+    return [(a, b) for a, b in pairs if a != b]
+
+
+async def _sample(run: ViewedRun, max_groups: int) -> Row:
+    """Groups at even spaces from the run's first to its last."""
+    key = "split, step, source, task, group_id"
+    groups = run.index.select(f"SELECT {key} FROM episodes GROUP BY {key} ORDER BY min(line)")
+    count = min(max_groups, len(groups))
+    chosen = [groups[position * (len(groups) - 1) // max(count - 1, 1)] for position in range(count)]
+    pages = [await conversations_page(run, msgspec.convert(group, Query)) for group in chosen]
+    return {"run": run.name, "total": len(groups), "groups": pages}
+
+
+def _html(data: Row) -> str:
+    nonce = secrets.token_urlsafe()
+    policy = f"{BASE_POLICY}; script-src 'nonce-{nonce}'; style-src 'nonce-{nonce}'"
+    modules = {path.name: _data_url(path) for path in sorted(STATIC.rglob("*.js"))}
+    # With no "<" left in it, the data cannot close its element.
+    inert_data = to_json(data).decode().replace("<", "\\u003c")
+    return f"""<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>Treadle report</title>
+<style nonce="{nonce}">{(STATIC / "style.css").read_text("utf-8")}</style>
+<script type="application/json" id="report">{inert_data}</script>
+<script type="importmap" nonce="{nonce}">{json.dumps({"imports": modules})}</script>
+<script type="module" nonce="{nonce}">import "report.js";</script>
+<main></main>
+</html>
+"""
+
+
+def _data_url(module: Path) -> str:
+    """A data URL has no folder to be relative to, so imports go by file name through the import map."""
+    source = _RELATIVE_IMPORT.sub(r'from "\1"', module.read_text("utf-8"))
+    return f"data:text/javascript;charset=utf-8;base64,{base64.b64encode(source.encode()).decode()}"

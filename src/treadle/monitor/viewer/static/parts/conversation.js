@@ -1,0 +1,145 @@
+// Episodes in full: each agent's trace, one branch at a time. `colours` is null for plain text.
+
+import { statusBadge } from "./badges.js";
+import { buttons } from "./controls.js";
+import { el, fill, fold } from "./dom.js";
+import { count, json, number } from "./format.js";
+import { messageBody } from "./message.js";
+import { link, to } from "./route.js";
+import { tokens } from "./tokens.js";
+
+export function sideBySide(run, { episodes }, colours) {
+  const shared = sharedOpening(episodes);
+  const { record, pieces } = episodes[0];
+  const opening = shared > 0 && messages(record.traces[0], pieces[0], [...Array(shared).keys()], 0, colours);
+  return el(
+    "div.episodes",
+    opening && el("section.card.opening", opening),
+    el(
+      "div.columns",
+      episodes.map((episode) => episodeCard(run, episode, colours, { skip: shared })),
+    ),
+  );
+}
+
+export function singleEpisode(run, episode, colours) {
+  return el("div.episodes.single", episodeCard(run, episode, colours, { skip: 0, inDetail: true }));
+}
+
+/** How many messages all episodes start with. Only episodes that are one plain conversation can share any. */
+function sharedOpening(episodes) {
+  const traces = episodes.map(({ record }) => record.traces.length === 1 && record.traces[0]);
+  if (episodes.length < 2 || !traces.every((trace) => trace && leaves(trace).length === 1)) return 0;
+  const isShared = (node, index) =>
+    !node.finish_reason && traces.every((trace) => json(trace.nodes[index]) === json(node));
+  const firstOwn = traces[0].nodes.findIndex((node, index) => !isShared(node, index));
+  return firstOwn < 0 ? traces[0].nodes.length : firstOwn;
+}
+
+function episodeCard(run, episode, colours, options) {
+  const { record, pieces, status, reward, slot } = episode;
+  const heading = el(
+    "div.heading",
+    options.inDetail ? `Episode ${slot + 1}` : link(to.episode(run, episode), `Episode ${slot + 1}`),
+    statusBadge(status),
+    record.filters?.map((name) => el("span.badge", name)),
+    el("b.reward", reward == null ? "no reward" : `reward ${number(reward)}`),
+  );
+  const versions = record.policy_versions && [...new Set(record.policy_versions)].join(" to ");
+  const traces = record.traces.map((trace, index) =>
+    traceSection(trace, pieces[index], colours, options, record.traces.length),
+  );
+  return el(
+    "article.card.episode",
+    heading,
+    options.inDetail && facts({ "policy version": versions, epoch: record.epoch, retries: record.retries || null }),
+    failure(record.error),
+    traces,
+  );
+}
+
+function traceSection(trace, pieces, colours, { skip, inDetail }, numAgents) {
+  const agent = el("h3", trace.agent, trace.trainable === false && el("span.badge", "not trained"));
+  return el(
+    "section.trace",
+    numAgents > 1 && el("div.heading", agent, el("span.reward", `reward ${number(trace.reward)}`)),
+    branches(trace, pieces, skip, colours),
+    failure(trace.error),
+    facts(trace.rewards, trace.metrics, { "ended by": trace.stop_reason === "done" ? null : trace.stop_reason }),
+    inDetail && ["task", "info", "timing"].map((name) => foldedJson(name, trace[name])),
+  );
+}
+
+function branches(trace, pieces, skip, colours) {
+  const ends = leaves(trace);
+  const holder = el("div");
+  const show = (end) => {
+    const options = ends.map((leaf, index) => [leaf, `branch ${index + 1}`]);
+    fill(
+      holder,
+      ends.length > 1 && buttons(options, end, show),
+      messages(trace, pieces, pathTo(trace, end), skip, colours),
+    );
+  };
+  show(ends.at(-1));
+  return holder;
+}
+
+function leaves({ nodes }) {
+  const parents = new Set(nodes.map((node) => node.parent));
+  return [...nodes.keys()].filter((index) => !parents.has(index));
+}
+
+function pathTo({ nodes }, end) {
+  const path = [];
+  for (let index = end; index != null; index = nodes[index].parent) path.push(index);
+  return path.reverse();
+}
+
+function messages(trace, pieces, path, skip, colours) {
+  const replies = trace.nodes.filter((node) => node.finish_reason);
+  let position = 0;
+  return path.map((index, depth) => {
+    const node = trace.nodes[index];
+    const start = position;
+    position += node.token_ids?.length ?? 0;
+    if (depth < skip) return null;
+    const rewards = (trace.turn_rewards ?? []).filter(({ turn }) => replies[turn] === node);
+    const isFork = trace.nodes.some((other) => other !== node && other.parent === node.parent);
+    return el(
+      node.finish_reason ? "div.message.reply" : "div.message",
+      messageHeading(node, rewards, isFork),
+      node.tools && fold(count(node.tools.length, "tool"), () => el("pre", json(node.tools))),
+      colours && node.token_ids?.length ? tokens(node, pieces[index], start, colours) : messageBody(node.message),
+    );
+  });
+}
+
+function messageHeading({ message, finish_reason }, rewards, isFork) {
+  return el(
+    "div.role",
+    el("span.label", message.role),
+    message.tool_call_id && el("span.muted", `answers ${message.tool_call_id}`),
+    isFork && el("span.badge", "branches here"),
+    message.role === "assistant" && !finish_reason && el("span.badge", "not sampled here"),
+    finish_reason === "length" && el("span.badge.stale", "cut off"),
+    rewards.map(({ name, value }) => el("span.badge", `${name} ${number(value)}`)),
+  );
+}
+
+function facts(...tables) {
+  const entries = tables.flatMap((table) => Object.entries(table ?? {})).filter(([, value]) => value != null);
+  const fact = ([name, value]) => el("span", `${name} `, el("b", typeof value === "number" ? number(value) : value));
+  return entries.length > 0 && el("p.facts", entries.map(fact));
+}
+
+function failure(error) {
+  if (!error) return null;
+  const traceback = error.traceback && fold("Traceback", () => el("pre", error.traceback));
+  const stage = error.stage ? ` in ${error.stage}` : "";
+  return el("div.notice.bad", el("b", `${error.type}${stage}: `), error.message, traceback);
+}
+
+function foldedJson(name, value) {
+  return Object.keys(value ?? {}).length > 0 && fold(name, () => el("pre", json(value)));
+}

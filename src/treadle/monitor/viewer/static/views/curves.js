@@ -1,0 +1,42 @@
+// The first page: metrics with the chosen runs overlaid.
+
+import { buttons, field } from "../parts/controls.js";
+import { el, notice, set } from "../parts/dom.js";
+import { charts, runChip, settingsTable, warningList } from "../parts/overview.js";
+import { change, link } from "../parts/route.js";
+
+export async function curvesView({ route, runs, shown, get }) {
+  const pages = await get("curves", { run: shown.map((run) => run.name), metric: route.metric });
+  const names = pages.flatMap((page) => page.names);
+  const families = [...new Set(names.filter((name) => name.includes("/")).map((name) => name.split("/")[0]))].sort();
+  const options = [["", "overview"], ...families.map((family) => [`${family}/*`, family]), ["*", "all"]];
+  const controls = [
+    runPicker(runs, shown),
+    el(
+      "div.bar",
+      buttons(options, route.metric ?? "", (metric) => change({ metric })),
+      field("Metric", "metric", { type: "search", placeholder: "part of a name" }),
+      field("Smoothing", "smoothing", { type: "range", min: 0, max: 0.98, step: 0.02, value: 0 }),
+    ),
+  ];
+  const episodes = link({ view: "episodes", run: route.run }, "Episodes");
+  const body = pages.some((page) => page.curves.length > 0)
+    ? [charts(pages, runs, Number(route.smoothing ?? 0)), el("p.muted", "Click a point to see that step's groups.")]
+    : notice(names.length > 0 ? "No metric matches." : ["No metrics yet. ", episodes, " appear as they finish."]);
+  return { title: "Curves", controls, content: [warningList(pages), body, settingsTable(pages)] };
+}
+
+export function runPicker(runs, shown) {
+  const chip = (run) => {
+    const checked = shown.includes(run);
+    const onchange = () =>
+      change({ show: runs.filter((each) => shown.includes(each) !== (each === run)).map((each) => each.name) });
+    const disabled = checked && shown.length === 1;
+    return runChip(
+      run,
+      runs,
+      runs.length > 1 ? set(el("input"), { type: "checkbox", name: run.name, checked, disabled, onchange }) : null,
+    );
+  };
+  return el("div.bar.runs", runs.map(chip));
+}

@@ -1,0 +1,187 @@
+import json
+import socket
+import tracemalloc
+from contextlib import asynccontextmanager, closing
+
+import aiohttp
+import pytest
+from pytest import approx
+
+from tests.support.commands import treadle
+from tests.support.tokenizers import tiny_tokenizer
+from tests.support.viewed_runs import answered, append, write_run
+from treadle.monitor.records import cut_back, replacing
+from treadle.monitor.viewer import vocabulary
+from treadle.monitor.viewer.runs import Runs
+from treadle.monitor.viewer.server import serve_viewer
+from treadle.monitor.viewer.vocabulary import Vocabulary
+
+
+@asynccontextmanager
+async def api(*paths):
+    with closing(Runs(paths)) as runs:
+        async with serve_viewer(runs, 0) as url, aiohttp.ClientSession() as session:
+
+            async def get(path, expect=200, **parameters):
+                async with session.get(f"{url}api/{path}", params={"run": "run"} | parameters) as response:
+                    assert response.status == expect, await response.text()
+                    return await response.json()
+
+            yield get
+
+
+async def listed(get, **filters):
+    return [episode["task"] for episode in (await get("episodes", **filters))["episodes"]]
+
+
+async def test_episodes_are_filtered_and_ordered(tmp_path):
+    episodes = [
+        answered(0, 0.2, 'Say "Éclair"', split="train", step=1, status="trained"),
+        answered(1, 0.9, "plain NEEDLE", split="train", step=2, status="filtered", env="other"),
+        answered(2, None, split="train", step=2, status="failed"),
+        answered(3, 0.0, split="eval", step=2),
+    ]
+    async with api(write_run(tmp_path / "run", episodes).path) as get:
+        assert await listed(get, source="other") == [1]
+        assert await listed(get, status="failed") == [2]
+        assert await listed(get, split="train", step=2) == [1, 2]
+        assert await listed(get, min_reward="0.2", max_reward="0.5") == [0]
+        assert await listed(get, max_reward=0) == [3], "a failure is not a reward of 0"
+        assert await listed(get, text="needle") == [1]
+        assert await listed(get, text='"éclair"') == [0]
+        assert await listed(get, text="grader broke") == [2]
+        assert await listed(get, text="task_hash") == await listed(get, text="assistant") == []
+        assert await listed(get, order="lowest") == [3, 0, 1, 2]
+        assert await listed(get, order="highest") == [1, 0, 3, 2]
+        assert "min_reward" in (await get("episodes", 400, min_reward="high"))["error"]
+        assert "no run named" in (await get("episodes", 400, run="../run"))["error"]
+
+
+@pytest.mark.parametrize(("text", "expected"), [("", range(230)), ("reply 0", range(0, 230, 2))])
+async def test_pages_hold_each_match_once(tmp_path, text, expected):
+    episodes = [answered(task, 1, f"reply {task % 2}") for task in range(230)]
+    async with api(write_run(tmp_path / "run", episodes).path) as get:
+        found, start = [], 0
+        while start is not None:
+            page = await get("episodes", text=text, start=start)
+            found += [episode["task"] for episode in page["episodes"]]
+            start = page["next"]
+    assert found == list(expected)
+
+
+async def test_groups_and_rewards_agree_with_a_real_run(trained_run):
+    episodes = list(trained_run.episodes)
+    async with api(trained_run.path) as get:
+        for split, step in [("train", 3), ("eval", 6)]:
+            groups = (await get("groups", run=trained_run.path.name, split=split, step=step))["groups"]
+            shown = {each["line"]: each["reward"] for group in groups for each in group["episodes"]}
+            stored = {line: e.reward for line, e in enumerate(episodes, 1) if (e.split, e.step) == (split, step)}
+            assert shown == approx(stored)
+            assert {len(group["episodes"]) for group in groups} == {8 if split == "train" else 1}
+
+
+async def test_evals_are_paired_by_task_content(tmp_path):
+    before = [answered(task, 0) for task in range(6)] + [answered(0, None, slot=1)]
+    after = [answered(task, reward) for task, reward in enumerate([1, 1, 0, -1])] + [answered(3, 0, slot=1)]
+    after += [answered(4, 1, task_hash="reworded"), answered(5, None)]
+    write_run(tmp_path / "a", before)
+    write_run(tmp_path / "b", after)
+    async with api(tmp_path) as get:
+        (a,), (b,) = await get("evals", run="a"), await get("evals", run="b")
+        page = await get("comparison", a=json.dumps(a), b=json.dumps(b), order="worse")
+    # The changes are 1, 1, 0 and -0.5: their deviation is 0.75, and t is 3.182446 at 3 degrees of freedom.
+    margin = 3.182446 * 0.75 / 2
+    assert page["statistics"].pop("interval") == approx([0.375 - margin, 0.375 + margin])
+    assert page["statistics"] == {"a": 0, "b": 0.375, "change": 0.375, "better": 2, "worse": 1, "same": 1}
+    assert page["unpaired"] == {"a": 2, "b": 1}
+    assert [pair["task"] for pair in page["pairs"]] == [3, 2, 0, 1]
+
+
+async def test_a_file_that_was_cut_back_and_has_grown_again_is_read_afresh(tmp_path):
+    run = write_run(tmp_path / "run", [answered(0, 1)], [{"step": 1, "reward/mean": 0.1}])
+    sizes = {path: path.stat().st_size for path in (run.traces, run.metrics)}
+    append(run.traces, [answered(1, 1)])
+    append(run.metrics, [{"step": 2, "reward/mean": 0.2}])
+    async with api(run.path) as get:
+        assert await listed(get) == [0, 1]
+        assert (await get("curves"))[0]["curves"][0]["values"] == [0.1, 0.2]
+        for path, size in sizes.items():
+            cut_back(path, size, run.set_aside_folder())
+        append(run.traces, [answered(2, 1), answered(3, 1)])
+        append(run.metrics, [{"step": 2, "reward/mean": 0.7}, {"step": 3, "reward/mean": 0.8}])
+        assert await listed(get) == [0, 2, 3]
+        assert (await get("curves"))[0]["curves"][0]["values"] == [0.1, 0.7, 0.8]
+
+        lines = run.traces.read_bytes().splitlines(keepends=True)
+        with replacing(run.traces) as file:  # As a resumed eval does.
+            file.writelines(lines[1:])
+        assert await listed(get) == [2, 3]
+        assert "set it aside" in (await get("conversations", 400, line=3))["error"]
+
+
+async def test_bad_lines_are_reported_and_a_torn_one_is_waited_for(tmp_path):
+    run = write_run(tmp_path / "run", [answered(0, 1), answered(1, 1, format=99), answered(2, 1)])
+    first, newer, last = run.traces.read_bytes().splitlines(keepends=True)
+    run.traces.write_bytes(first + last[:40])
+    async with api(run.path) as get:
+        assert await listed(get) == [0]
+        assert "line 2 is unfinished" in (await get("runs"))[0]["problems"][0]
+        run.traces.write_bytes(first + last + newer + b"nonsense\n" + first)
+        assert await listed(get) == [0, 2, 0]
+        (problem,) = (await get("runs"))[0]["problems"]
+        assert "Skipped 2" in problem and "line 3 has format 99" in problem
+
+
+async def test_runs_of_one_name_are_told_apart_and_new_ones_appear(tmp_path):
+    write_run(tmp_path / "left/run")
+    write_run(tmp_path / "right/run")
+    async with api(tmp_path / "left", tmp_path / "right/run", tmp_path / "left/run") as get:
+        write_run(tmp_path / "left/later")
+        assert {run["name"] for run in await get("runs")} == {"left/run", "right/run", "later"}
+
+
+async def test_indexing_keeps_nothing_of_the_traces_in_memory(tmp_path):
+    run = write_run(tmp_path / "run", (answered(task, 1, "word " * 20_000) for task in range(400)))
+    with closing(Runs([run.path])) as runs:
+        tracemalloc.start()
+        await runs.named("run").index.catch_up()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert runs.named("run").index.column("SELECT count(*) FROM episodes") == [400]
+    assert peak < run.traces.stat().st_size / 10
+
+
+async def test_only_local_names_are_answered(tmp_path):
+    with closing(Runs([write_run(tmp_path / "run").path])) as runs:
+        async with serve_viewer(runs, 0) as url, aiohttp.ClientSession() as session:
+            assert url.startswith("http://127.0.0.1:")
+            for host, status in [("localhost:9", 200), ("[::1]:9", 200), ("localhost.example", 403)]:
+                async with session.get(f"{url}api/runs", headers={"Host": host}) as response:
+                    assert response.status == status
+            async with session.get(url) as response:
+                assert "default-src 'none'" in response.headers["Content-Security-Policy"]
+
+
+def test_pieces_spell_the_text_even_where_a_character_spans_tokens(tmp_path):
+    tokenizer = tiny_tokenizer()
+    tokenizer.save_pretrained(tmp_path)
+    token_ids = tokenizer.encode("the 猫<|im_end|>")
+    pieces = Vocabulary(str(tmp_path), tmp_path / "weights").pieces([*token_ids, 99_999])
+    assert pieces == ["the", " ", "猫", "", "", "<|im_end|>", "⟨99999⟩"]
+
+
+def test_without_a_tokenizer_the_reason_is_given(tmp_path, monkeypatch):
+    missing = Vocabulary("nobody/no-such-model", tmp_path)
+    assert missing.pieces([1]) is None
+    assert "no tokenizer.json of nobody/no-such-model" in missing.problem
+    monkeypatch.setattr(vocabulary, "find_spec", lambda name: None)
+    assert "[tokens] extra" in Vocabulary("any", tmp_path).problem
+
+
+def test_mistakes_on_the_command_line_are_named(tmp_path):
+    run = write_run(tmp_path / "run", [answered(0, 1)])
+    assert "outputs holds no run" in treadle("view", status=2, cwd=tmp_path).stderr
+    assert ".html" in treadle("view", run.path, "--export", run.traces, status=2).stderr
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"port {port}" in treadle("view", run.path, "--port", port, status=2).stderr
