@@ -20,6 +20,8 @@ class Task(BaseModel):
     system_prompt: str | None = None
     answer: Any = None
     info: dict[str, Any] = Field(default_factory=dict)
+    runtime: dict[str, Any] | None = None
+    """Settings that go over the agent's runtime for this task, such as `{"type": "docker", "image": ...}`."""
 
     @field_validator("prompt")
     @classmethod

@@ -14,6 +14,7 @@ from treadle.core.task import Task
 from treadle.core.trace import Failure, Stage, Trace
 from treadle.envs.conversation import Conversation
 from treadle.envs.rules import Rules
+from treadle.envs.runtimes.on_demand import OnDemand
 from treadle.envs.seats import Cast, Seat
 
 Turn = str | Message | Iterable[Message]
@@ -98,8 +99,17 @@ class Interaction:
         self.scored = scored
         self.is_finished = False
         self._attempt, self._rules = attempt, attempt.rules
-        self._available = {"task": task, "trace": self.trace, "state": {}, "runtime": None, "judge": attempt.cast.judge}
+        self._runtime = OnDemand(seat.config.runtime, task.runtime)
+        self._available = {
+            "task": task,
+            "trace": self.trace,
+            "state": {},
+            "runtime": self._runtime,
+            "judge": attempt.cast.judge,
+        }
         offered = self._rules.tools_for(seat.name, tools)
+        self._needs_setup = scored or bool(offered)
+        offered |= self._rules.harness_tools[seat.name]
         stops = [hook for hook in self._rules.stops if scored and hook.serves(seat.name)]
         self.conversation = Conversation(seat, self._rules, self._available, offered, stops, seed)
         self._cleanup: AsyncExitStack | None = None
@@ -169,8 +179,9 @@ class Interaction:
 
     async def _set_up(self) -> None:
         hook = self._rules.setup
-        if hook and (self.scored or self.conversation.tool_schemas):
-            self._cleanup = AsyncExitStack()
+        self._cleanup = AsyncExitStack()
+        self._cleanup.push_async_callback(self._runtime.stop)
+        if hook and self._needs_setup:
             with self._stage("setup"):
                 setup = self._rules.deadlines.around(hook.name, hook.function, **hook.arguments(self._available))
                 self._available["state"] = await self._cleanup.enter_async_context(setup)

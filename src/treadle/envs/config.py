@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
@@ -10,6 +10,7 @@ from treadle.clients.config import ClientConfig, SamplingConfig
 from treadle.core.config import Config, ConfigError, Location, Table, problems_of
 from treadle.core.errors import UsageError
 from treadle.core.plugins import PluginKind, id_of
+from treadle.envs.runtimes.config import RUNTIMES, IsolatedConfig, RuntimeConfig
 
 TASKSETS = PluginKind(
     "taskset",
@@ -25,6 +26,9 @@ TASKSETS = PluginKind(
         "proposer-solver": "treadle.tasksets.proposer_solver:ProposerSolver",
         "math": "treadle.tasksets.math_problems:MathProblems",
         "table": "treadle.tasksets.table:TableTaskset",
+        "code-repair": "treadle.tasksets.code_repair:CodeRepair",
+        "verifiers": "treadle.bridges.verifiers_v1:VerifiersTaskset",
+        "reasoning-gym": "treadle.bridges.reasoning_gym:ReasoningGym",
     },
 )
 ENVS = PluginKind(
@@ -39,7 +43,15 @@ ENVS = PluginKind(
     default="single-agent",
 )
 HARNESSES = PluginKind(
-    "harness", "treadle.envs.harness:Harness", {"chat": "treadle.envs.harness:ChatHarness"}, default="chat"
+    "harness",
+    "treadle.envs.harness:Harness",
+    {
+        "chat": "treadle.envs.harness:ChatHarness",
+        "null": "treadle.envs.harness:ChatHarness",
+        "bash": "treadle.envs.harnesses.bash:BashHarness",
+        "program": "treadle.envs.harnesses.program:ProgramHarness",
+    },
+    default="chat",
 )
 JUDGES = PluginKind(
     "judge",
@@ -77,12 +89,7 @@ class TasksetConfig(Config):
 
 class HarnessConfig(Config):
     id: str = "chat"
-    """What drives the model through a turn. `chat` runs the tool loop in process."""
-
-
-class RuntimeConfig(Config):
-    type: Literal["in-process"] = "in-process"
-    """Where the agent's tools run. `in-process` is the worker itself, with no isolation."""
+    """What drives the model: `chat` or `null` (a tool loop), `bash` (the same with a shell), `program`, or your own."""
 
 
 class JudgeConfig(Config):
@@ -109,8 +116,8 @@ class AgentConfig(Config):
     """For the run's own model, these go over the run's sampling settings."""
     harness: Annotated[HarnessConfig, BeforeValidator(HARNESSES.configure)] = Field(default_factory=HarnessConfig)
     """What drives the model."""
-    runtime: RuntimeConfig = Field(default_factory=RuntimeConfig)
-    """Where its tools run."""
+    runtime: Annotated[RuntimeConfig, BeforeValidator(RUNTIMES.configure)] = Field(default_factory=IsolatedConfig)
+    """Where its commands run. A run that has none starts nothing."""
     max_turns: int | None = Field(None, ge=1)
     """The most replies in one run, counting those that call tools."""
     max_output_tokens: int | None = Field(None, ge=1)
@@ -127,7 +134,7 @@ class TimeoutConfig(Config):
     hook: float = Field(120, gt=0)
     """Seconds for one call of a reward, metric, stop, tool, respond or setup."""
     startup: float = Field(600, gt=0)
-    """Seconds for each of loading the tasks, entering or leaving lifespan, and reaching an MCP server."""
+    """Seconds for each of loading the tasks, each end of lifespan, reaching an MCP server and trying a runtime."""
 
 
 class RetryConfig(Config):
@@ -194,7 +201,7 @@ class SingleAgentConfig(EnvConfig):
 
 
 def _over_defaults(defaults: Config, table: Table) -> Table:
-    if "id" in table and table["id"] != getattr(defaults, "id", None):
+    if any(key in table and table[key] != getattr(defaults, key, None) for key in ("id", "type")):
         return table
     given = {defaults.aliases.get(key, key) for key in table}
     merged = {name: getattr(defaults, name) for name in defaults.model_fields_set - given}

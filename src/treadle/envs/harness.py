@@ -12,6 +12,8 @@ class Harness:
     """Each worker makes one instance for each agent, so what belongs to one run is kept on its conversation."""
 
     Config: ClassVar[Any] = HarnessConfig
+    needs_runtime: ClassVar[bool] = False
+    """Whether `answer` runs commands. If so, a runtime that cannot start stops the run before any episode."""
 
     def __init__(self, config: HarnessConfig) -> None:
         self.config: Any = config

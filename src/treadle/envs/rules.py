@@ -12,13 +12,14 @@ from treadle.core.task import Task
 from treadle.core.trace import Trace
 from treadle.envs.deadlines import Deadlines
 from treadle.envs.env import Env
+from treadle.envs.harness import Harness
 from treadle.envs.hooks import Hook, Mark, marked_hooks, named_hook
 from treadle.envs.judges import Judge
 from treadle.envs.tools import Tool, method_tool
 
 
 class Rules:
-    def __init__(self, env: Env, deadlines: Deadlines) -> None:
+    def __init__(self, env: Env, harnesses: Mapping[str, Harness], deadlines: Deadlines) -> None:
         self.deadlines = deadlines
         self.setup, self.respond = named_hook(env.taskset, "setup"), named_hook(env.taskset, "respond")
         hooks = marked_hooks(env.taskset) + marked_hooks(env)
@@ -36,10 +37,22 @@ class Rules:
         self.rewards = [hook for hook in of_kind("reward") if not hook.scores_group]
         self.group_rewards = [hook for hook in of_kind("reward") if hook.scores_group]
         self._tools = {hook.name: method_tool(hook, deadlines) for hook in of_kind("tool")}
+        self.harness_tools: dict[str, dict[str, Tool]] = {}
+        """By agent, the tools that its harness brings to every run."""
+        self.runtime_users: list[str] = []
+        """The agents that will need a runtime. Asking for one in `setup`, its usual signature, says too little."""
+        for agent, harness in harnesses.items():
+            own = [hook for hook in marked_hooks(harness) if hook.mark.kind == "tool"]
+            self.harness_tools[agent] = {hook.name: method_tool(hook, deadlines) for hook in own}
+            if taken := self.harness_tools[agent].keys() & self.tools_for(agent, True).keys():
+                raise UsageError(f"the taskset and the harness of {agent} both have a tool called {min(taken)}")
+            if harness.needs_runtime or any(hook.serves(agent) and "runtime" in hook.asks_for for hook in hooks + own):
+                self.runtime_users.append(agent)
 
     def add_tools(self, tools: list[Tool], origin: str) -> None:
         for tool in tools:
-            if self._tools.setdefault(tool.name, tool) is not tool:
+            in_harness = any(tool.name in own for own in self.harness_tools.values())
+            if in_harness or self._tools.setdefault(tool.name, tool) is not tool:
                 raise UsageError(f"{origin} has a tool called {tool.name}, and that name is already taken")
 
     def tools_for(self, agent: str, wanted: bool | Collection[str]) -> dict[str, Tool]:

@@ -13,7 +13,7 @@ from treadle.clients.config import Policy
 from treadle.clients.errors import FatalModelError
 from treadle.clients.function import ModelFunction
 from treadle.clients.pool import ClientPool
-from treadle.core.config import Table, validate
+from treadle.core.config import Table, flag_name, validate
 from treadle.core.episode import Episode
 from treadle.core.errors import TreadleError, UsageError, require_extra
 from treadle.core.requests import EnvInfo, RunRequest
@@ -26,6 +26,8 @@ from treadle.envs.deadlines import Deadlines, HookTimeout, Watch
 from treadle.envs.env import Env
 from treadle.envs.hooks import named_hook
 from treadle.envs.rules import Rules
+from treadle.envs.runtimes.base import RuntimeFailure
+from treadle.envs.runtimes.on_demand import OnDemand
 from treadle.envs.seats import Cast, load_harnesses, make_cast
 from treadle.envs.storable import make_storable, unstorable
 from treadle.envs.tasks import ENDLESS_ADVICE, TaskSource
@@ -96,8 +98,8 @@ class EnvRunner:
         config = self._config
         startup = Deadlines(self._watchdog, config.timeout.startup, "--env.timeout.startup")
         self._env = startup.call_sync("__init__", partial(_build_env, config))
-        self._rules = Rules(self._env, self._deadlines)
         self._harnesses = load_harnesses(config)
+        self._rules = Rules(self._env, self._harnesses, self._deadlines)
         if lifespan := named_hook(self._env.taskset, "lifespan"):
             await stack.enter_async_context(startup.around(lifespan.name, lifespan.function))
         try:
@@ -111,8 +113,20 @@ class EnvRunner:
             tools = await stack.enter_async_context(mcp_tools(name, server, config.timeout, self._deadlines))
             self._rules.add_tools(tools, f"the MCP server {name!r}")
         fingerprint = startup.call_sync("task", self._tasks.fingerprint)
+        for agent in self._rules.runtime_users:
+            await startup.call("starting a runtime", self._try_runtime, agent=agent)
         group_scored = bool(self._rules.group_rewards)
         self.info = EnvInfo(env_name(config), self._tasks.count, fingerprint, group_scored, list(config.agents))
+
+    async def _try_runtime(self, agent: str) -> None:
+        """So that a missing bubblewrap or image stops the run at once, instead of failing every episode."""
+        runtime = OnDemand(self._config.agents[agent].runtime, self._tasks[0].runtime)
+        try:
+            await runtime.start()
+        except RuntimeFailure as error:
+            raise UsageError(f"{flag_name(('env', agent, 'runtime'))}: {error}") from None
+        finally:
+            await runtime.stop()
 
     async def _cast_for(self, policy: Table) -> Cast:
         for known, cast in self._casts:

@@ -19,6 +19,7 @@ from treadle.core.messages import ToolSchema
 from treadle.envs.deadlines import Deadlines, HookTimeout
 from treadle.envs.hooks import Hook
 from treadle.envs.judges import JudgeError
+from treadle.envs.runtimes.base import RuntimeFailure
 
 _ARGUMENTS_SECTION = re.compile(r"^(?:Args|Arguments|Parameters):\n((?:[ \t]+.*\n?|\n)*)", re.MULTILINE)
 _SPHINX_FIELD = re.compile(r"^:param (?:.*? )?(\w+):(.*(?:\n[ \t]+.*)*)", re.MULTILINE)
@@ -81,7 +82,7 @@ async def _call_method(
     given = {str(field.alias): getattr(checked, key) for key, field in model.model_fields.items()}
     try:
         result = await deadlines.call(hook.name, hook.function, **given, **hook.arguments(available))
-    except (HookTimeout, ModelError, JudgeError):
+    except (HookTimeout, ModelError, JudgeError, RuntimeFailure):
         raise
     except Exception as error:
         raise ToolError(f"{type(error).__name__}: {error}") from error

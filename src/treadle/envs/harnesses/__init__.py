@@ -1,0 +1,1 @@
+"""Harnesses: what drives a model from a user's turn to its answer."""

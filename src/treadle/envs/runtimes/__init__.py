@@ -1,0 +1,1 @@
+"""Runtimes: where the commands of an agent run are carried out."""

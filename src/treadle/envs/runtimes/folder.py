@@ -1,0 +1,76 @@
+"""Runtimes whose work folder is on the worker's own disk."""
+
+import asyncio
+import os
+import stat
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from treadle.envs.runtimes.base import Runtime, as_bytes, path_parts
+from treadle.envs.runtimes.config import MIB
+from treadle.envs.runtimes.processes import Janitor
+
+# The second try is for folders that the agent locked, and for processes that were still dying during the first.
+_REMOVE = 'rm -rf "$1" || { sleep 1; chmod -R u+rwX "$1"; rm -rf "$1"; }'
+
+
+class FolderRuntime(Runtime):
+    """`put` and `get` act with the worker's rights in a folder that the agent controls, so they follow no link."""
+
+    _janitor: Janitor | None = None
+
+    async def start(self) -> None:
+        self._root = Path(tempfile.mkdtemp(prefix="treadle-run-"))
+        self._janitor = Janitor(_REMOVE, str(self._root))
+        for name in ("work", "home", "tmp"):
+            (self._root / name).mkdir()
+
+    async def put(self, path: str, data: str | bytes) -> None:
+        await asyncio.to_thread(self._write, path, as_bytes(data))
+
+    async def get(self, path: str) -> bytes:
+        return await asyncio.to_thread(self._read, path)
+
+    async def stop(self) -> None:
+        if self._janitor:
+            await self._janitor.finish(self.config.manage_timeout)
+
+    def _write(self, path: str, data: bytes) -> None:
+        with self._parent_of(path, create=True) as (parent, name):
+            with suppress(FileNotFoundError):
+                os.unlink(name, dir_fd=parent)
+            with os.fdopen(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=parent), "wb") as file:
+                file.write(data)
+
+    def _read(self, path: str) -> bytes:
+        with self._parent_of(path, create=False) as (parent, name):
+            # Without O_NONBLOCK, opening a named pipe would wait for ever.
+            descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent)
+        try:
+            found = os.fstat(descriptor)
+            if not stat.S_ISREG(found.st_mode):
+                raise OSError(f"{path} is not a plain file")
+            if found.st_size > self.config.max_file_mb * MIB:
+                raise OSError(f"{path} is larger than {self.config.max_file_mb} MiB (the runtime's max_file_mb)")
+            with os.fdopen(descriptor, "rb", closefd=False) as file:
+                return file.read(found.st_size)
+        finally:
+            os.close(descriptor)
+
+    @contextmanager
+    def _parent_of(self, path: str, *, create: bool) -> Iterator[tuple[int, str]]:
+        """Opens one folder at a time, so that a running command cannot swap in a link between a check and a use."""
+        *folders, name = path_parts(path)
+        parent = os.open(self._root, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            for folder in ("work", *folders):
+                if create:
+                    with suppress(FileExistsError):
+                        os.mkdir(folder, dir_fd=parent)
+                above, parent = parent, os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+                os.close(above)
+            yield parent, name
+        finally:
+            os.close(parent)

@@ -1,0 +1,53 @@
+"""Passes connections on to a Unix socket, from the worker's side."""
+
+import asyncio
+from contextlib import closing, suppress
+from functools import partial
+from pathlib import Path
+
+FIRST_PORT = 28100
+"""Where exposed servers appear inside. Each sandbox and container has a loopback of its own, so it is free."""
+
+
+class Relays:
+    def __init__(self) -> None:
+        self._servers: list[asyncio.Server] = []
+        self._connections: set[asyncio.Task[None]] = set()
+
+    async def from_port(self, target: Path) -> int:
+        """Listens on a free loopback port, and returns it."""
+        self._servers.append(await asyncio.start_server(partial(self._accept, target), "127.0.0.1", 0))
+        return int(self._servers[-1].sockets[0].getsockname()[1])
+
+    async def from_socket(self, source: Path, target: Path) -> None:
+        self._servers.append(await asyncio.start_unix_server(partial(self._accept, target), source))
+
+    def close(self) -> None:
+        for server in self._servers:
+            server.close()
+        for connection in self._connections:
+            connection.cancel()
+
+    def _accept(self, target: Path, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        connection = asyncio.create_task(_connect(target, reader, writer))
+        self._connections.add(connection)
+        connection.add_done_callback(self._connections.discard)
+
+
+async def _connect(target: Path, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    with closing(writer), suppress(OSError):
+        far_reader, far_writer = await asyncio.open_unix_connection(target)
+        await asyncio.gather(_copy(reader, far_writer), _copy(far_reader, writer))
+
+
+async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    with closing(writer), suppress(OSError):
+        while (chunk := await reader.read(2**16)) and not writer.is_closing():
+            writer.write(chunk)
+            await writer.drain()
+
+
+def forwarder_command(python: str, port: int, socket_path: str) -> list[str]:
+    """The other side: the command that makes a port inside lead to a socket inside."""
+    source = Path(__file__).with_name("forwarder.py").read_text()
+    return [python, "-I", "-S", "-c", source, str(port), socket_path]

@@ -1,0 +1,156 @@
+"""The `sandbox` runtime, on bubblewrap.
+
+Each command gets fresh namespaces over the run's own folders. So the kernel ends all that a command started when
+the command ends, and nothing that the agent left running can tamper with the commands that score it.
+"""
+
+import shutil
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import treadle
+from treadle.envs.runtimes.base import Completed, RuntimeFailure, mounted_paths, named_variables
+from treadle.envs.runtimes.config import MIB, IsolatedConfig
+from treadle.envs.runtimes.folder import FolderRuntime
+from treadle.envs.runtimes.processes import execute
+from treadle.envs.runtimes.relay import FIRST_PORT, forwarder_command
+
+_OWN, _TMP = Path("/treadle"), Path("/tmp")
+_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
+# Only what programs need in order to start. The rest of /etc can hold keys and the passwords of package indexes.
+_ETC = ("alternatives", "group", "ld.so.cache", "localtime", "mime.types", "os-release", "passwd", "ssl/certs")
+# Not a whole prefix, which may also be a project's folder or hold a pip.conf.
+_PYTHON_PARTS = ("bin", "include", "lib", "lib64", "pyvenv.cfg")
+_ISOLATION = ("--unshare-all", "--unshare-user", "--cap-drop", "ALL", "--new-session", "--die-with-parent")
+
+_OTHERWISE = "Or set --env.agent.runtime.type to docker, or to subprocess, which has no isolation."
+_MISSING = (
+    "the sandbox runtime needs bubblewrap, on Linux. Install it with `apt install bubblewrap`, `dnf install "
+    f"bubblewrap` or, without root, `conda install -c conda-forge bubblewrap`. {_OTHERWISE}"
+)
+_NO_NAMESPACES = (
+    "It needs user namespaces. An administrator turns them on with `sysctl user.max_user_namespaces=15000`, and on "
+    "Debian `sysctl kernel.unprivileged_userns_clone=1`; Ubuntu 24.04 needs an AppArmor profile that allows them for "
+    f"bwrap, and a container needs a seccomp profile that does. {_OTHERWISE}"
+)
+
+
+class Sandbox(FolderRuntime):
+    """A private work folder, with the system and Python read-only, and no network."""
+
+    Config = IsolatedConfig
+
+    async def start(self) -> None:
+        bwrap = shutil.which("bwrap")
+        if bwrap is None:
+            raise RuntimeFailure(_MISSING)
+        await super().start()
+        (self._root / "shm").mkdir()
+        (self._root / "hosts").write_text("127.0.0.1 localhost sandbox\n")
+        self._bwrap = [bwrap, *_ISOLATION, "--hostname", "sandbox", *self._file_system()]
+        self._sockets: list[Path] = []
+        self._variables = {
+            "PATH": f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin",
+            "HOME": f"{_OWN}/home",
+            "LANG": "C.UTF-8",
+            **named_variables(self.config.env_vars),
+        }
+        trial = await self.run(["true"], timeout=self.config.manage_timeout)
+        if trial.status != 0:
+            reason = f"it took over {self.config.manage_timeout:g} s" if trial.timed_out else trial.stderr.strip()
+            raise RuntimeFailure(f"bubblewrap cannot start a sandbox ({reason}). {_NO_NAMESPACES}")
+
+    async def run(
+        self,
+        command: list[str],
+        *,
+        stdin: str | bytes | None = None,
+        env: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+    ) -> Completed:
+        binds, forwarders = [], []
+        for port, socket_path in enumerate(self._sockets, FIRST_PORT):
+            binds += ["--ro-bind-try", str(socket_path), f"{_OWN}/{port}.sock"]
+            forwarders += forwarder_command(sys.executable, port, f"{_OWN}/{port}.sock")
+        outcome = await execute(
+            [*self._bwrap, *binds, "--remount-ro", "/", "--", *forwarders, *self._limits(), *command],
+            stdin=stdin,
+            # Not --clearenv: bubblewrap is process 1 inside, where its own variables can be read from /proc.
+            env={**self._variables, **(env or {})},
+            cwd=Path("/"),
+            timeout=self.config.timeout if timeout is None else timeout,
+            max_bytes=self.config.max_output_bytes,
+            guard=self._excess,
+        )
+        return outcome.completed()
+
+    async def expose(self, socket_path: Path) -> str:
+        if socket_path not in self._sockets:
+            self._sockets.append(socket_path)
+        return f"http://127.0.0.1:{FIRST_PORT + self._sockets.index(socket_path)}"
+
+    def _file_system(self) -> list[str]:
+        options = ["--proc", "/proc", "--remount-ro", "/proc", "--dev", "/dev"]
+        for name, inside in {"work": _OWN / "work", "home": _OWN / "home", "tmp": _TMP, "shm": "/dev/shm"}.items():
+            options += ["--bind", str(self._root / name), str(inside)]
+        options += ["--remount-ro", "/dev", "--ro-bind", str(self._root / "hosts"), "/etc/hosts"]
+        return [*options, *_read_only(self._readable()), "--chdir", f"{_OWN}/work"]
+
+    def _readable(self) -> list[Path]:
+        mounts = mounted_paths(self.config.mounts)
+        for mount in mounts:
+            if self._root.resolve().is_relative_to(mount.resolve()) or mount == _TMP or mount.is_relative_to(_OWN):
+                raise RuntimeFailure(f"cannot mount {mount}, which holds sandboxes' own files. Name a narrower path")
+        prefixes = {Path(sys.prefix), Path(sys.base_prefix), Path(sys.base_prefix).resolve()}
+        python = [prefix / part for prefix in prefixes for part in _PYTHON_PARTS]
+        wanted = {*map(Path, _SYSTEM), *(Path("/etc", name) for name in _ETC), *python, *mounts}
+        return sorted(path for path in wanted if path.exists() and wanted.isdisjoint(path.parents))
+
+    def _limits(self) -> list[str]:
+        # RLIMIT_DATA rather than RLIMIT_AS, because Node, Go and the JVM reserve far more than they use.
+        memory = self.config.memory_mb and self.config.memory_mb * MIB
+        limits = {"core": 0, "fsize": self.config.max_file_mb * MIB, "data": memory, "nproc": self.config.max_processes}
+        return ["prlimit", *(f"--{name}={value}" for name, value in limits.items() if value is not None), "--"]
+
+    def _excess(self, pid: int) -> str | None:
+        """Covers what rlimits miss: memory that is shared or spread over processes, and root's process count."""
+        threads = kib = 0
+        for status in _process_tree(pid):
+            threads += int(status["Threads"])
+            kib += sum(int(status.get(field, "0").split()[0]) for field in ("RssAnon", "RssShmem"))
+            if self.config.memory_mb and kib > self.config.memory_mb * 1024:
+                return f"over {self.config.memory_mb} MiB of memory"
+            if self.config.max_processes and threads > self.config.max_processes:
+                return f"over {self.config.max_processes} processes"
+        return None
+
+
+def _read_only(paths: list[Path]) -> list[str]:
+    # A command could swap a folder in its /tmp for a link, which the next bubblewrap would follow on its way to a
+    # mount. It cannot move a mount point, so each such way starts with one.
+    stems = sorted({str(path.parents[-3]) for path in paths if path.parent != _TMP and path.is_relative_to(_TMP)})
+    # The built-in tasksets' source holds their solutions.
+    tasksets = Path(treadle.__file__).resolve().with_name("tasksets")
+    hidden = [
+        str(path / tasksets.relative_to(real)) for path in paths if tasksets.is_relative_to(real := path.resolve())
+    ]
+    return [
+        *(word for stem in stems for word in ("--tmpfs", stem)),
+        *(word for path in paths for word in ("--ro-bind", str(path), str(path))),
+        *(word for folder in hidden for word in ("--tmpfs", folder)),
+        *(word for folder in (*stems, *hidden) for word in ("--remount-ro", folder)),
+    ]
+
+
+def _process_tree(pid: int) -> Iterator[dict[str, str]]:
+    """The fields of /proc/PID/status, for a process and its descendants."""
+    waiting = [str(pid)]
+    while waiting:
+        folder = Path("/proc", waiting.pop())
+        with suppress(OSError):  # It ended meanwhile.
+            lines = (folder / "status").read_bytes().decode(errors="replace").split("\n")
+            yield {name: value for name, _, value in (line.partition(":") for line in lines)}
+            for thread in (folder / "task").iterdir():
+                waiting += (thread / "children").read_text().split()
