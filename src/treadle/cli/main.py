@@ -16,7 +16,7 @@ _COMMANDS = {
     "view": ("view", "Browse runs, from a curve down to one token."),
     "init": ("init", "Scaffold an installable environment."),
 }
-_ROLES = ("orchestrator", "trainer")
+_ROLES = ("node", "orchestrator", "trainer")
 """Started by a launcher, not by users."""
 
 

@@ -1,29 +1,21 @@
 """`treadle orchestrator`: the process that drives a training run. A launcher starts it."""
 
 from contextlib import AsyncExitStack
-from pathlib import Path
-
-import msgspec
 
 from treadle.cli.roles import load_role
 from treadle.clients.engine import EngineClient
 from treadle.core.errors import UsageError
 from treadle.core.processes import run_async
 from treadle.launch.config import RunConfig
+from treadle.launch.plan import PLAN_FILE, read_plan
 from treadle.monitor.directory import RunDirectory
 from treadle.monitor.plugins.feed import monitoring
+from treadle.orchestrator.checkpoints import find_checkpoint
+from treadle.orchestrator.env_check import check_env_server
 from treadle.orchestrator.loop import orchestrate
 from treadle.orchestrator.setup import Setup
 from treadle.orchestrator.trainer_client import TrainerClient
 from treadle.serve.client import EnvClient
-
-
-class _Addresses(msgspec.Struct):
-    """The part of `plan.json` that says where the other processes are."""
-
-    env_addresses: dict[str, str]
-    trainer_url: str
-    engine_url: str
 
 
 def main(argv: list[str]) -> None:
@@ -32,20 +24,21 @@ def main(argv: list[str]) -> None:
         raise UsageError("--run-dir is required")
     run = RunDirectory.open(given.run_dir)
     with monitoring(config.monitors, run):
-        run_async(_connect_and_run(config, run, given.checkpoint))
+        run_async(_connect_and_run(config, run))
 
 
-async def _connect_and_run(config: RunConfig, run: RunDirectory, checkpoint: Path | None) -> None:
-    addresses, settings = _read_addresses(run), config.orchestrator
+async def _connect_and_run(config: RunConfig, run: RunDirectory) -> None:
+    plan, settings = read_plan(run.launch / PLAN_FILE), config.orchestrator
     async with AsyncExitStack() as clients:
         envs = {}
         for split, source in settings.sources():
             key = f"{split}/{source.resolved_name}"
-            if key not in addresses.env_addresses:
-                raise UsageError(f"{run.launch / 'plan.json'} has no address for {key}")
-            client = EnvClient(addresses.env_addresses[key], timeout=source.serve.silence_timeout)
+            if key not in plan.env_addresses:
+                raise UsageError(f"{run.launch / PLAN_FILE} has no address for {key}")
+            client = EnvClient(plan.env_addresses[key], timeout=source.serve.silence_timeout)
             envs[key] = await clients.enter_async_context(client)
-        engine_config = settings.client.model_copy(update={"base_url": addresses.engine_url})
+        await _check_listed_servers(config, envs)
+        engine_config = settings.client.model_copy(update={"base_url": plan.engine_urls[0]})
         setup = Setup(
             config=settings,
             ckpt=config.ckpt,
@@ -53,18 +46,20 @@ async def _connect_and_run(config: RunConfig, run: RunDirectory, checkpoint: Pat
             max_steps=config.max_steps,
             seq_len=config.seq_len,
             seed=config.seed,
-            shares_weights=config.inference.shared,
+            shares_weights=plan.shares_weights,
             export_tokens=config.trainer.enable_token_export,
-            trainer=await clients.enter_async_context(TrainerClient(addresses.trainer_url, settings.timeout.trainer)),
+            saves=not config.bench,
+            trainer=await clients.enter_async_context(TrainerClient(plan.trainer_url, settings.timeout.trainer)),
             engine=await clients.enter_async_context(EngineClient(None, engine_config, config.model.name)),
             envs=envs,
         )
-        await orchestrate(setup, run, checkpoint)
+        await orchestrate(setup, run, find_checkpoint(run, None))
 
 
-def _read_addresses(run: RunDirectory) -> _Addresses:
-    path = run.launch / "plan.json"
-    try:
-        return msgspec.json.decode(path.read_bytes(), type=_Addresses)
-    except (OSError, ValueError) as error:
-        raise UsageError(f"cannot read the run's addresses from {path}: {error}") from None
+async def _check_listed_servers(config: RunConfig, envs: dict[str, EnvClient]) -> None:
+    """Before the wait for the model, so that a wrong address shows early. A pod may still be pulling its image."""
+    startup, are_pods = config.orchestrator.timeout.startup, config.deployment.type == "kubernetes"
+    for key, (_, source) in zip(config.source_keys(), config.orchestrator.sources(), strict=True):
+        if key in config.orchestrator.env_server_addresses:
+            answer = startup if are_pods else min(startup, source.serve.silence_timeout)
+            await check_env_server(key, source, envs[key], answer=answer, load=startup)

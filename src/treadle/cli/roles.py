@@ -1,6 +1,10 @@
 """The command line that a launcher gives the orchestrator and the trainer."""
 
 import argparse
+import ctypes
+import os
+import signal
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +12,10 @@ from treadle.core.config import validate
 from treadle.core.config_files import read_toml
 from treadle.core.processes import setup_logging
 from treadle.launch.config import RunConfig
+from treadle.monitor.directory import RunDirectory
+from treadle.orchestrator.checkpoints import find_checkpoint
+
+_PR_SET_PDEATHSIG = 1
 
 
 @dataclass
@@ -27,9 +35,21 @@ def load_role(argv: list[str]) -> tuple[RunConfig, RoleArgs]:
     parser.add_argument("config", type=Path)
     parser.add_argument("--run-dir", type=Path)
     parser.add_argument("--checkpoint", type=Path)
+    parser.add_argument("--latest-checkpoint-of", type=Path, help="a run directory; the trainer loads its part")
+    parser.add_argument("--engine-host")
     parser.add_argument("--port", type=int)
     parser.add_argument("--engine-port", type=int)
     given = parser.parse_args(argv)
     config = validate(RunConfig, read_toml(given.config))
     setup_logging(config.verbose)
+    _end_with_torchrun()
+    config.inference.host = given.engine_host or config.inference.host
+    if given.latest_checkpoint_of and (latest := find_checkpoint(RunDirectory(given.latest_checkpoint_of), None)):
+        given.checkpoint = latest / "trainer"
     return config, RoleArgs(given.run_dir, given.checkpoint, given.port, given.engine_port)
+
+
+def _end_with_torchrun() -> None:
+    """torchrun puts each rank in a session of its own, where a launcher that kills torchrun's group would miss it."""
+    if "TORCHELASTIC_RUN_ID" in os.environ and sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))

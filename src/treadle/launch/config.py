@@ -1,25 +1,28 @@
 """The run config: one file for a whole training run, with each setting stated once."""
 
-from typing import Literal
+from typing import ClassVar, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from treadle.core.config import Config
 from treadle.inference.config import InferenceConfig
+from treadle.launch.deployment import DeploymentConfig
 from treadle.models.config import ModelConfig
 from treadle.monitor.plugins.config import MonitorTables
 from treadle.orchestrator.config import CheckpointConfig, OrchestratorConfig
 from treadle.trainer.config import TrainerConfig
 
-
-class DeploymentConfig(Config):
-    type: Literal["local"] = "local"
-    """Where the run's processes go."""
-    stop_timeout: float = Field(3, gt=0)
-    """Seconds that a process gets to end by itself when the run stops, before it is killed."""
+BENCH_STEPS = 4
 
 
-class RunConfig(Config):
+class TrainingConfig(Config):
+    """What any launch needs: a trainer, and a process that drives it."""
+
+    command: ClassVar[str]
+    """The command that launches it, such as `rl`."""
+    driver: ClassVar[str]
+    """The role command that drives the trainer. The run ends when it does."""
+
     max_steps: int = Field(100, ge=1)
     """Training steps."""
     seq_len: int = Field(2048, ge=2)
@@ -30,10 +33,41 @@ class RunConfig(Config):
     """Write debug logs."""
 
     model: ModelConfig
-    orchestrator: OrchestratorConfig = Field(default_factory=OrchestratorConfig)
     trainer: TrainerConfig = Field(default_factory=TrainerConfig)
-    inference: InferenceConfig = Field(default_factory=InferenceConfig)
     ckpt: CheckpointConfig = Field(default_factory=CheckpointConfig)
     monitors: MonitorTables = Field(default_factory=dict)
     """Where else the metrics go, by name: --monitors.wandb, --monitors.tensorboard, or your own."""
     deployment: DeploymentConfig = Field(default_factory=DeploymentConfig)
+
+
+class RunConfig(TrainingConfig):
+    command = "rl"
+    driver = "orchestrator"
+
+    bench: bool = False
+    """Time four steps, the first as warm-up, with no evals, checkpoints or uploads, and print a table."""
+    orchestrator: OrchestratorConfig = Field(default_factory=OrchestratorConfig)
+    inference: InferenceConfig = Field(default_factory=InferenceConfig)
+
+    def source_keys(self) -> list[str]:
+        return [f"{split}/{source.resolved_name}" for split, source in self.orchestrator.sources()]
+
+    @model_validator(mode="after")
+    def _check_pods(self) -> Self:
+        valid = self.source_keys()
+        if valid and (unknown := [key for key in self.deployment.kubernetes.sources if key not in valid]):
+            raise ValueError(
+                f"deployment.kubernetes.sources names no source: {', '.join(unknown)}. Valid keys: {', '.join(valid)}"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _trim_for_bench(self) -> Self:
+        """Runs after the keys have been checked, so those of eval sources stay valid and a misspelt one does not."""
+        if self.bench:
+            self.max_steps, self.orchestrator.eval = BENCH_STEPS, None
+            self.ckpt, self.monitors = CheckpointConfig(interval=None), {}
+            for by_source in (self.orchestrator.env_server_addresses, self.deployment.kubernetes.sources):
+                for key in [key for key in by_source if key.startswith("eval/")]:
+                    del by_source[key]
+        return self

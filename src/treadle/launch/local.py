@@ -1,5 +1,6 @@
-"""Carries out a plan on this machine."""
+"""Runs one machine's share of a plan."""
 
+import re
 import signal
 import time
 from collections.abc import Callable
@@ -9,11 +10,15 @@ from pathlib import Path
 
 from treadle.core.errors import RunError, TreadleError, UsageError
 from treadle.core.processes import Child
-from treadle.launch.plan import Plan, Process
+from treadle.launch.gpus import visible_gpus
+from treadle.launch.plan import Process
 from treadle.monitor.directory import RunDirectory
+from treadle.serve.wire import TOKEN_VARIABLE
 
 _POLL_SECONDS = 0.1
 _TAIL_LINES = 20
+_WRAPPER_REPORT = re.compile(r"^([WE]\d{4} [\d:.]+ \d+ \S*torch/distributed/elastic|srun: error: ).*", re.M | re.S)
+"""What torchrun or srun adds once the process that it wraps has failed, which would bury the cause."""
 
 
 @dataclass
@@ -25,28 +30,52 @@ class _Started:
     """A resumed run appends to the log, and what an earlier attempt wrote says nothing about this one."""
 
 
-def run_locally(plan: Plan, run: RunDirectory, stop_timeout: float, on_poll: Callable[[], None]) -> None:
-    """Returns when the orchestrator has finished, and raises if any process fails. None is left either way."""
+def run_locally(
+    processes: list[Process],
+    run: RunDirectory,
+    *,
+    token: str | None,
+    stop_timeout: float,
+    on_poll: Callable[[dict[str, int]], None],
+) -> None:
+    """Returns when the orchestrator has finished, and raises if any process fails. None is left either way.
+
+    `on_poll` gets the process ids by name.
+    """
+    gpus = visible_gpus() if any(process.gpus for process in processes) else []
     with ExitStack() as cleanup:
         started: list[_Started] = []
         cleanup.callback(_stop_all, started, stop_timeout)
-        for process in plan.processes:
-            started.append(_start(process, run))
+        for process in processes:
+            started.append(_start(process, run, _environment(process, gpus, token)))
+        pids = {entry.process.name: entry.child.pid for entry in started}
         while not (ended := [entry for entry in started if entry.child.poll() is not None]):
-            on_poll()
+            on_poll(pids)
             time.sleep(_POLL_SECONDS)
-        on_poll()
+        on_poll(pids)
         # The orchestrator comes last in a plan, so when it fails because of another process, that one is reported.
         if ended[0].process.role != "orchestrator" or ended[0].child.poll() != 0:
             raise _failure(ended[0])
 
 
-def _start(process: Process, run: RunDirectory) -> _Started:
+def _environment(process: Process, gpus: list[str], token: str | None) -> dict[str, str]:
+    env = {"PYTHONUNBUFFERED": "1", **process.env, **({TOKEN_VARIABLE: token} if token else {})}
+    if process.gpus:
+        if (needed := max(process.gpus) + 1) > len(gpus):
+            raise UsageError(f"the run needs {needed} GPUs on this machine, which shows {len(gpus)}")
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[index] for index in process.gpus)
+    return env
+
+
+def _start(process: Process, run: RunDirectory, env: dict[str, str]) -> _Started:
     log = run.path / process.log
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("ab") as output:
         log_start = output.tell()
-        return _Started(process, Child(process.command, output=output, env={"PYTHONUNBUFFERED": "1"}), log, log_start)
+        try:
+            return _Started(process, Child(process.command, output=output, env=env), log, log_start)
+        except OSError as error:
+            raise UsageError(f"cannot start {process.command[0]} for the {process.name}: {error.strerror}") from None
 
 
 def _stop_all(started: list[_Started], timeout: float) -> None:
@@ -65,6 +94,8 @@ def _failure(entry: _Started) -> TreadleError:
     with entry.log.open("rb") as log:
         log.seek(max(entry.log_start, entry.log.stat().st_size - 65536))
         output = log.read().decode(errors="replace").rstrip()
+    if "\nerror: " in f"\n{output}" or "Traceback" in _WRAPPER_REPORT.sub("", output):
+        output = _WRAPPER_REPORT.sub("", output).rstrip()
     _, reported, message = f"\n{output}".rpartition("\nerror: ")
     if reported and status in (UsageError.exit_status, RunError.exit_status):
         kind = UsageError if status == UsageError.exit_status else RunError

@@ -1,29 +1,55 @@
-"""Ports for a local run, held from the moment they are chosen so that two launchers never choose the same."""
+"""A run's ports, held from the moment they are chosen so that two launchers never choose the same."""
 
 import random
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Self
 
 from treadle.core.errors import RunError, UsageError
-from treadle.launch.config import RunConfig
-from treadle.launch.plan import LOOPBACK, Ports, local_env_offsets
+from treadle.launch.addresses import LOOPBACK
+from treadle.launch.config import RunConfig, TrainingConfig
 
 # Below the range from which systems give ports to outgoing connections, which could take one before its server binds.
 _SPARE_PORTS = range(20000, 32000)
 _ATTEMPTS = 200
 
 
+@dataclass(frozen=True)
+class Ports:
+    env_base: int = 5000
+    """Source i is served on this + i."""
+    trainer: int = 18000
+    engine: int = 18001
+    """Replica i listens on this + i."""
+    rendezvous: int = 17999
+
+    @classmethod
+    def preferred(cls, config: TrainingConfig) -> Self:
+        if not isinstance(config, RunConfig):
+            return cls()
+        env_base = config.orchestrator.env_server_base_port or cls.env_base
+        if env_base + len(config.source_keys()) > 65536:
+            raise UsageError(f"--orchestrator.env-server-base-port: {env_base} leaves too few ports for the sources")
+        return cls(env_base=env_base, engine=config.inference.port or cls.engine)
+
+
 @contextmanager
-def reserve_ports(config: RunConfig) -> Iterator[Ports]:
+def reserve_ports(config: TrainingConfig, replicas: int) -> Iterator[Ports]:
     """A default that is taken gives way to another port. One that the user chose is an error."""
     preferred = Ports.preferred(config)
-    chose_base = config.orchestrator.env_server_base_port is not None
+    env_base, engine = preferred.env_base, preferred.engine
     with ExitStack() as held:
-        base_flag = "--orchestrator.env-server-base-port" if chose_base else None
-        env_base = _reserve(held, preferred.env_base, local_env_offsets(config), base_flag)
-        engine = _reserve(held, preferred.engine, [0], "--inference.port" if config.inference.port else None)
-        yield Ports(env_base=env_base, trainer=_reserve(held, preferred.trainer, [0], None), engine=engine)
+        if isinstance(config, RunConfig):
+            listed = config.orchestrator.env_server_addresses
+            offsets = [offset for offset, key in enumerate(config.source_keys()) if key not in listed]
+            flag = "--orchestrator.env-server-base-port" if config.orchestrator.env_server_base_port else None
+            env_base = _reserve(held, env_base, offsets, flag)
+            flag = "--inference.port" if config.inference.port else None
+            engine = _reserve(held, engine, list(range(max(replicas, 1))), flag)
+        trainer, rendezvous = (_reserve(held, port, [0], None) for port in (preferred.trainer, preferred.rendezvous))
+        yield Ports(env_base, trainer, engine, rendezvous)
 
 
 def _reserve(held: ExitStack, base: int, offsets: list[int], chosen_by: str | None) -> int:

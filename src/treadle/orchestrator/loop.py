@@ -91,7 +91,8 @@ class Orchestrator:
             if end or self._is_due(setup.ckpt.export_interval):
                 await self._export()
             await self._evaluate(every_source=end is not None)
-            if end or self._is_due(setup.ckpt.interval):  # Last, so that a resume keeps this step's evals.
+            # Last, so that a resume keeps this step's evals.
+            if setup.saves and (end or self._is_due(setup.ckpt.interval)):
                 await self._save_checkpoint()
         await self._export()  # For a run that was resumed at its last step.
         return end
@@ -148,7 +149,7 @@ class Orchestrator:
 
     async def _export(self) -> None:
         folder = self._run.weights_at(self._totals.step)
-        if not folder.exists():
+        if self._setup.saves and not folder.exists():
             report_activity(self._run, "saving")
             folder.parent.mkdir(exist_ok=True)
             await self._setup.trainer.export(folder)

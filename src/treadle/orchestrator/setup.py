@@ -21,6 +21,8 @@ class Setup:
     shares_weights: bool
     """The engine runs on the trainer's own weights, so none need to be sent."""
     export_tokens: bool
+    saves: bool = True
+    """Whether checkpoints and weights are written."""
 
     trainer: TrainerClient
     engine: EngineClient

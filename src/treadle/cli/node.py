@@ -1,0 +1,59 @@
+"""`treadle node`: one machine's share of a plan. It is a Slurm job's step, or the command of a Kubernetes Job."""
+
+import argparse
+import os
+import signal
+import sys
+from pathlib import Path
+
+from treadle.core.config import validate
+from treadle.core.config_files import read_toml
+from treadle.core.errors import UsageError
+from treadle.launch.config import TrainingConfig
+from treadle.launch.kubernetes import USER_CONFIG
+from treadle.launch.launcher import supervise
+from treadle.launch.local import run_locally
+from treadle.launch.plan import HEAD, Plan, read_plan, write_launch_files
+from treadle.monitor.directory import RunDirectory
+from treadle.orchestrator.checkpoints import find_checkpoint, rewind
+from treadle.serve.wire import TOKEN_VARIABLE
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="treadle node", description="One machine of a run. A launcher starts it.")
+    parser.add_argument("plan", type=Path)
+    parser.add_argument("machine")
+    parser.add_argument("--resume", action="store_true", help="go on even if the config has changed")
+    given = parser.parse_args(argv)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+
+    plan = read_plan(given.plan)
+    if (processes := plan.by_machine().get(given.machine)) is None:
+        raise UsageError(f"{given.plan} has no machine called {given.machine}")
+    table = read_toml(Path(plan.config))
+    config = validate(TrainingConfig, {key: table[key] for key in TrainingConfig.model_fields if key in table})
+    run, token = RunDirectory(Path(plan.run_dir)), os.environ.get(TOKEN_VARIABLE, "").strip()
+    if given.machine != HEAD:
+        run_locally(processes, run, token=token, stop_timeout=config.deployment.stop_timeout, on_poll=lambda _: None)
+        return
+    if not run.config.exists():
+        RunDirectory.create(run.path, "")
+    with run.lock():
+        _settle_in(run, plan, given.plan.with_name(USER_CONFIG), resuming=given.resume)
+        supervise(config, processes, run, token, bench=table.get("bench") is True)
+
+
+def _settle_in(run: RunDirectory, plan: Plan, user_config: Path, *, resuming: bool) -> None:
+    """The launcher may not see the shared volume, so the pod writes the config and the plan there."""
+    table, checkpoint = read_toml(user_config), find_checkpoint(run, None)
+    if checkpoint:
+        stored = read_toml(run.config)
+        if stored.get("model", {}).get("name") != table["model"]["name"] or (stored != table and not resuming):
+            raise UsageError(
+                f"{run.path} already holds a run with another config. Continue it with --resume, "
+                "or set another deployment.kubernetes.name"
+            )
+    rewind(run, checkpoint)
+    run.write_config(table)
+    if not (run.launch / USER_CONFIG).exists():
+        write_launch_files(plan.all_files(), run)

@@ -1,0 +1,62 @@
+"""`--bench`: each process's peak memory, and the table at the end."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from statistics import fmean
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from treadle.monitor.records import Row
+from treadle.monitor.text import one_line
+
+_PHASES = {"time/episodes": "waiting for episodes", "time/train": "training", "time/sync": "weight sync and checks"}
+
+
+class PeakMemory:
+    """Bytes of resident memory by process, with its descendants. It reads /proc, and stays empty without one."""
+
+    def __init__(self) -> None:
+        self.peaks: dict[str, int] = {}
+
+    def sample(self, pids: dict[str, int]) -> None:
+        for name, pid in pids.items():
+            if total := sum(_family_peaks(pid)):
+                self.peaks[name] = max(total, self.peaks.get(name, 0))
+
+
+def show_bench(rows: Iterable[Row], memory: PeakMemory) -> None:
+    steps = [row for row in rows if "time/step" in row][1:]
+    if not steps:
+        return
+
+    def mean(key: str) -> float:
+        return fmean(row.get(key, 0) for row in steps)
+
+    seconds = mean("time/step")
+    episodes = sum(mean(f"episodes/{status}") for status in ("trained", "filtered", "failed"))
+    table = Table(f"Mean of {len(steps)} steps after warm-up", "")
+    table.add_row("Throughput, episodes/s", f"{episodes / seconds:,.1f}")
+    table.add_row("Throughput, tokens/s as flat branches", f"{mean('tokens/total') / seconds:,.0f}")
+    table.add_row("Throughput, tokens/s computed", f"{mean('tokens/computed') / seconds:,.0f}", end_section=True)
+    table.add_row("Time per step", f"{seconds:.3f} s")
+    phases = {label: mean(key) for key, label in _PHASES.items()}
+    for label, spent in {**phases, "writing records": seconds - sum(phases.values())}.items():
+        table.add_row(f"  {label}", f"{spent:.3f} s  {spent / seconds:4.0%}")
+    table.add_section()
+    for name, peak in memory.peaks.items():
+        table.add_row(Text(f"Peak memory, {one_line(name, 40)}"), f"{peak / 2**30:.2f} GiB")
+    Console().print(table)
+
+
+def _family_peaks(pid: int | str) -> Iterator[int]:
+    folder = Path("/proc", str(pid))
+    with suppress(OSError):  # It may end at any moment.
+        for line in (folder / "status").read_text(errors="replace").splitlines():
+            if line.startswith("VmHWM:"):
+                yield int(line.split()[1]) * 1024
+        for children in folder.glob("task/*/children"):
+            for child in children.read_text().split():
+                yield from _family_peaks(child)

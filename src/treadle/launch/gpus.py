@@ -1,0 +1,116 @@
+"""How a run's GPUs are divided between trainer ranks and engine replicas, and over nodes."""
+
+import os
+import subprocess
+from dataclasses import dataclass
+
+from treadle.core.errors import UsageError
+from treadle.launch.config import RunConfig, TrainingConfig
+
+_QUERY_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Seat:
+    node: int
+    slots: range
+    """Its GPUs, counted among those that the run has on the node. Without GPUs, a slot is one CPU process."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    trainer: list[Seat]
+    """One for each of the trainer's nodes, with a slot for each rank."""
+    engines: list[Seat]
+    """One for each replica that is a process of its own."""
+    shares_weights: bool
+    """The engine runs inside the trainer."""
+    uses_gpus: bool
+
+    @property
+    def ranks(self) -> int:
+        return sum(len(seat.slots) for seat in self.trainer)
+
+    @property
+    def nodes(self) -> int:
+        return max(seat.node for seat in self.trainer + self.engines) + 1
+
+
+def visible_gpus() -> list[str]:
+    """This machine's GPUs as CUDA_VISIBLE_DEVICES names them, found without torch."""
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [name for part in listed.split(",") if (name := part.strip()) not in ("", "-1")]
+    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    try:
+        found = subprocess.run(query, capture_output=True, text=True, timeout=_QUERY_SECONDS)
+    except FileNotFoundError:
+        return []
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise UsageError(f"cannot count the GPUs ({error}); list them in CUDA_VISIBLE_DEVICES") from None
+    return found.stdout.split() if found.returncode == 0 else []
+
+
+def make_layout(config: TrainingConfig, local_gpus: int = 0) -> Layout:
+    """`local_gpus` is how many this machine has. It matters only to a local run."""
+    deployment, device = config.deployment, config.model.device
+    train, infer = deployment.num_train_gpus, deployment.num_infer_gpus
+    if not _starts_engine(config):
+        if infer:
+            raise UsageError("--deployment.num-infer-gpus: this run starts no engine; unset it")
+        infer = 0
+    if device not in ("auto", "cuda", "cpu") and ((train or 1) > 1 or infer):
+        raise UsageError(f"--model.device {device} is one device, but [deployment] asks for several; use auto")
+    if deployment.type == "local":
+        uses_gpus = local_gpus > 0 and device in ("auto", "cuda")
+        if uses_gpus:
+            train, infer = _divide(local_gpus, train, infer, _replica_size(config))
+        return _seat(config, train or 1, infer or 0, per_node=(train or 1) + (infer or 0), uses_gpus=uses_gpus)
+    uses_gpus = device != "cpu" and bool(train or infer or device.startswith("cuda"))
+    if uses_gpus and infer is None and not _can_share(config, train or 1):
+        infer = _replica_size(config)
+    return _seat(config, train or 1, infer or 0, per_node=deployment.gpus_per_node, uses_gpus=uses_gpus)
+
+
+def _divide(available: int, train: int | None, infer: int | None, replica_size: int) -> tuple[int, int]:
+    if infer is None:
+        share = available - train if train else available // 2
+        infer = max(share // replica_size, int(replica_size > 1)) * replica_size
+    train = train or max(available - infer, 1)
+    if train + infer > available:
+        raise UsageError(
+            f"the run needs {train} GPUs to train and {infer} for inference, but this machine shows {available}; "
+            "see --deployment.num-train-gpus and --deployment.num-infer-gpus"
+        )
+    return train, infer
+
+
+def _seat(config: TrainingConfig, ranks: int, infer: int, *, per_node: int, uses_gpus: bool) -> Layout:
+    """Nodes fill in order, the trainer first. No replica spans two."""
+    starts = range(0, ranks, per_node)
+    trainer = [Seat(node, range(min(per_node, ranks - start))) for node, start in enumerate(starts)]
+    size = _replica_size(config)
+    if infer % size or (infer and size > per_node):
+        raise UsageError(
+            f"--deployment.num-infer-gpus is {infer}, but each replica takes {size} GPUs, all on one node of {per_node}"
+        )
+    shares_weights = not infer and _can_share(config, ranks)
+    engines = [] if infer or shares_weights or not _starts_engine(config) else [Seat(0, range(1))]
+    last = trainer[-1]
+    for _ in range(infer // size):
+        node, first = (last.node, last.slots.stop) if last.slots.stop + size <= per_node else (last.node + 1, 0)
+        engines.append(last := Seat(node, range(first, first + size)))
+    return Layout(trainer, engines, shares_weights, uses_gpus)
+
+
+def _starts_engine(config: TrainingConfig) -> bool:
+    return isinstance(config, RunConfig)
+
+
+def _can_share(config: TrainingConfig, ranks: int) -> bool:
+    if not isinstance(config, RunConfig) or not _starts_engine(config):
+        return False
+    return ranks == 1 and config.inference.shared and config.inference.backend == "builtin"
+
+
+def _replica_size(config: TrainingConfig) -> int:
+    return 1

@@ -1,0 +1,170 @@
+"""A launch from start to end: the run directory, the plan, and the back end that carries it out."""
+
+import os
+import shlex
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from treadle.core.config import to_table
+from treadle.core.config_files import read_toml
+from treadle.core.errors import UsageError, require_extra
+from treadle.launch import kubernetes, slurm
+from treadle.launch.addresses import listed_sources, run_token, unreachable_engine
+from treadle.launch.bench import PeakMemory, show_bench
+from treadle.launch.config import RunConfig, TrainingConfig
+from treadle.launch.gpus import Layout, make_layout, visible_gpus
+from treadle.launch.local import run_locally
+from treadle.launch.manifests import to_yaml
+from treadle.launch.plan import HEAD, Plan, Process, write_launch_files
+from treadle.launch.planner import Site, make_plan
+from treadle.launch.ports import Ports, reserve_ports
+from treadle.monitor.directory import RunDirectory
+from treadle.monitor.progress import Progress
+from treadle.monitor.run import Run, load_run
+from treadle.monitor.text import printable
+from treadle.orchestrator.checkpoints import find_checkpoint, read_manifest, rewind
+
+
+def dry_run(config: TrainingConfig, output: Path | None) -> None:
+    """Plans the run and starts nothing. With `output`, the config and `launch/` are written there."""
+    plan, files = _render(config, _layout(config), RunDirectory((output or Path("run")).expanduser().absolute()))
+    if problem := unreachable_engine(plan):
+        _say(f"warning: a launch would be refused: {problem}")
+    if output:
+        _store(config, files, RunDirectory.create(output.expanduser().absolute(), ""))
+
+
+def launch(
+    config: TrainingConfig, label: str, *, output: Path | None, resume: Path | None, resume_step: int | None
+) -> Run:
+    """A local run returns when it has finished, and a cluster's once it is submitted. `label` names its directory."""
+    layout = _layout(config)
+    if problem := unreachable_engine(_render(config, layout, RunDirectory(Path("run")))[0]):
+        raise UsageError(problem)
+    in_job = os.environ.pop(slurm.JOB_VARIABLE, None) is not None
+    runs_here = in_job or config.deployment.type == "local"
+    for module in ("torch", "transformers") if runs_here else ():
+        require_extra("train", module, "Training")
+
+    shown = RunDirectory.open(resume) if resume else RunDirectory.create(output, label)
+    run = RunDirectory(shown.path.absolute())
+    with run.lock():
+        if resume:
+            _go_back(config, run, resume_step)
+        if runs_here:
+            _run_here(config, layout, run, shown)
+            return load_run(run.path)
+        plan, files = _render(config, layout, run, resuming=resume is not None)
+        _store(config, files, run)
+    # The job takes the lock for itself, and may start at once.
+    _say(f"Run directory: {shown.path}")
+    if not layout.uses_gpus and config.model.device != "cpu":
+        _say("warning: the run asks for no GPU; set deployment.num_train_gpus to get some")
+    if config.deployment.type == "slurm":
+        _submit_to_slurm(config, plan, run)
+    else:
+        _submit_to_kubernetes(config, layout, run, resuming=resume is not None)
+    run.checkpoints.mkdir(exist_ok=True)  # The directory now holds a run, even while that waits in a queue.
+    return load_run(run.path)
+
+
+def supervise(
+    config: TrainingConfig, processes: list[Process], run: RunDirectory, token: str | None, *, bench: bool
+) -> None:
+    """Runs the first machine's processes to the end of the run, and shows its progress."""
+    memory = PeakMemory()
+    with Progress(run, config.max_steps, config.command) as progress:
+
+        def on_poll(pids: dict[str, int]) -> None:
+            progress.update()
+            if bench:
+                memory.sample(pids)
+
+        logs = RunDirectory(run.path.absolute())
+        run_locally(processes, logs, token=token, stop_timeout=config.deployment.stop_timeout, on_poll=on_poll)
+    finished = load_run(run.path)
+    if bench:
+        show_bench(finished.metrics, memory)
+    else:
+        progress.show_outcome(finished.summary)
+
+
+def _layout(config: TrainingConfig) -> Layout:
+    counts_gpus = config.deployment.type == "local" and config.model.device in ("auto", "cuda")
+    return make_layout(config, len(visible_gpus()) if counts_gpus else 0)
+
+
+def _site(run: RunDirectory, ports: Ports) -> Site:
+    return Site(python=sys.executable, run_dir=run.path, config=run.config, files=run.launch, ports=ports)
+
+
+def _render(
+    config: TrainingConfig, layout: Layout, run: RunDirectory, *, resuming: bool = False
+) -> tuple[Plan, dict[str, str]]:
+    """The plan on its preferred ports, and all of `launch/`."""
+    if config.deployment.type == "kubernetes":
+        manifests = kubernetes.make_manifests(config, layout, run, resuming=resuming)
+        return manifests.plan, {**manifests.plan.all_files(), kubernetes.MANIFESTS: to_yaml(manifests.objects())}
+    site = _site(run, Ports.preferred(config))
+    plan = make_plan(config, layout, site)
+    files = plan.all_files()
+    if config.deployment.type == "slurm":
+        files[slurm.SCRIPT] = slurm.render_script(config, plan, site, Path.cwd())
+    return plan, files
+
+
+def _store(config: TrainingConfig, files: dict[str, str], run: RunDirectory) -> None:
+    run.write_config(to_table(config))
+    write_launch_files(files, run)
+
+
+def _go_back(config: TrainingConfig, run: RunDirectory, resume_step: int | None) -> None:
+    """Afterwards the checkpoint to resume from is the latest, which is the one that every process loads."""
+    stored, mount_path = read_toml(run.config), config.deployment.kubernetes.mount_path
+    if _is_bench(config) and not stored.get("bench"):
+        raise UsageError(f"--bench would cut {run.path} back; to time its config, write: @ {run.config} --bench")
+    if resume_step is not None and config.deployment.type == "kubernetes" and not run.path.is_relative_to(mount_path):
+        raise UsageError(f"--resume-step needs the checkpoints; resume the run's directory under {mount_path}")
+    checkpoint = find_checkpoint(run, resume_step)
+    step = read_manifest(checkpoint).step
+    if config.max_steps < step:
+        raise UsageError(f"--max-steps is {config.max_steps}, but the checkpoint is of step {step}; see --resume-step")
+    if step and config.model.name != (trained := stored.get("model", {}).get("name")):
+        raise UsageError(f"--model.name: this run trains {trained}; start a new run for another model")
+    rewind(run, checkpoint)
+
+
+def _run_here(config: TrainingConfig, layout: Layout, run: RunDirectory, shown: RunDirectory) -> None:
+    with reserve_ports(config, len(layout.engines)) as ports:
+        site = _site(run, ports)
+        if layout.nodes > 1:
+            site = replace(site, host_of=slurm.allocated_hosts(config.deployment.slurm, layout.nodes).__getitem__)
+        plan = make_plan(config, layout, site)
+        token = run_token(config, plan)
+        _store(config, plan.all_files(), run)
+        for key, address in listed_sources(config).items():
+            _say(f"Expecting the env server of {key} at {address}")
+        processes = slurm.other_nodes(plan, site) + plan.by_machine()[HEAD]
+        supervise(config, processes, shown, token, bench=_is_bench(config))
+
+
+def _submit_to_slurm(config: TrainingConfig, plan: Plan, run: RunDirectory) -> None:
+    run_token(config, plan)  # The job makes its own, but a refusal should not wait in the queue.
+    job = slurm.submit(run, config.deployment.slurm)
+    _say(f"Submitted job {job}. Follow it with: tail -F {shlex.quote(str(run.logs / 'slurm.log'))}")
+
+
+def _submit_to_kubernetes(config: TrainingConfig, layout: Layout, run: RunDirectory, *, resuming: bool) -> None:
+    manifests = kubernetes.make_manifests(config, layout, run, resuming=resuming)
+    kubernetes.submit(manifests, None if manifests.settings.token_secret else run_token(config, manifests.plan))
+    follow = kubernetes.kubectl_line(manifests, f"logs --follow job/{manifests.name}")
+    _say(f"Created job {manifests.name}, which writes to {manifests.plan.run_dir}. Follow it with: {follow}")
+
+
+def _is_bench(config: TrainingConfig) -> bool:
+    return isinstance(config, RunConfig) and config.bench
+
+
+def _say(line: str) -> None:
+    print(printable(line), file=sys.stderr)

@@ -1,0 +1,161 @@
+"""A plan as Kubernetes objects.
+
+The orchestrator and the trainer's first ranks share a Job's pod, so they only ever restart together, from the last
+checkpoint. Every other machine is a Deployment of one pod, which keeps no state of the run and restarts alone.
+"""
+
+import json
+import re
+from dataclasses import dataclass
+from math import ceil
+from pathlib import Path
+
+from treadle.core.config import Table
+from treadle.core.errors import UsageError
+from treadle.launch.addresses import dns_name
+from treadle.launch.deployment import KubernetesConfig, PodConfig
+from treadle.launch.plan import HEAD, Plan, Process
+from treadle.serve.wire import TOKEN_VARIABLE
+
+FILES = Path("/run/treadle")
+"""Where a pod finds the plan's files."""
+RUN_LABEL = "app.kubernetes.io/instance"
+
+_MACHINE_LABEL = "app.kubernetes.io/component"
+_PROBE_SECONDS = 2
+
+
+def object_name(run_name: str, machine: str) -> str:
+    return f"{run_name}-{dns_name(machine, 30)}"
+
+
+def to_yaml(objects: list[Table]) -> str:
+    """Each document is JSON, which is YAML in which no string can be mistaken for anything else."""
+    text = "".join(f"---\n{json.dumps(each, indent=2, ensure_ascii=False)}\n" for each in objects)
+    return re.sub(r"[^\n -~]", lambda found: f"\\U{ord(found[0]):08x}", text)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifests:
+    name: str
+    settings: KubernetesConfig
+    plan: Plan
+    head_command: list[str]
+    startup_timeout: float
+
+    def objects(self) -> list[Table]:
+        """The Job comes first."""
+        objects = []
+        for machine, processes in self.plan.by_machine().items():
+            objects.append(self._job(processes) if machine == HEAD else self._deployment(processes[0]))
+            if port := next((process.port for process in processes if process.port), None):
+                objects.append(self._service(machine, port))
+        files = {_key(path): text for path, text in self.plan.all_files().items()}
+        return [*objects, self._object("v1", "ConfigMap", self.name, data=files), self._network_policy()]
+
+    def secret(self, token: str) -> Table:
+        return self._object("v1", "Secret", self.name, stringData={TOKEN_VARIABLE: token})
+
+    def _object(self, api: str, kind: str, name: str, **body: object) -> Table:
+        metadata: Table = {"name": name, "labels": {"app.kubernetes.io/name": "treadle", RUN_LABEL: self.name}}
+        if self.settings.namespace:
+            metadata["namespace"] = self.settings.namespace
+        return {"apiVersion": api, "kind": kind, "metadata": metadata, **body}
+
+    def _labels(self, machine: str) -> Table:
+        return {RUN_LABEL: self.name, _MACHINE_LABEL: dns_name(machine, 30)}
+
+    def _job(self, processes: list[Process]) -> Table:
+        trainer = next(process for process in processes if process.role == "trainer")
+        pod = self._pod(trainer, self.head_command, list(self.plan.all_files()))
+        pod["spec"]["restartPolicy"] = "Never"
+        rules = [
+            {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
+            {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [UsageError.exit_status]}},
+        ]
+        spec = {
+            "backoffLimit": self.settings.max_restarts,
+            "podFailurePolicy": {"rules": rules},
+            "podReplacementPolicy": "Failed",  # Never two orchestrators at once.
+            "ttlSecondsAfterFinished": self.settings.keep_finished,
+            "template": pod,
+        }
+        return self._object("batch/v1", "Job", self.name, spec=spec)
+
+    def _deployment(self, process: Process) -> Table:
+        files = list(self.plan.all_files()) if process.role == "trainer" else [process.reads] if process.reads else []
+        pod = self._pod(process, process.command, files)
+        if process.role != "trainer":
+            pod["spec"]["containers"][0] |= self._probes(process)
+        selector = {"matchLabels": self._labels(process.machine)}
+        spec = {"replicas": 1, "strategy": {"type": "Recreate"}, "selector": selector, "template": pod}
+        return self._object("apps/v1", "Deployment", object_name(self.name, process.machine), spec=spec)
+
+    def _probes(self, process: Process) -> Table:
+        port = {"port": process.port}
+        check = {"tcpSocket": port} if process.role == "env" else {"httpGet": {"path": "/health", **port}}
+        quick = {**check, "periodSeconds": _PROBE_SECONDS, "timeoutSeconds": 10}
+        return {
+            "startupProbe": {**quick, "failureThreshold": ceil(self.startup_timeout / _PROBE_SECONDS)},
+            "readinessProbe": {**quick, "failureThreshold": 10},
+            "livenessProbe": {**quick, "periodSeconds": 30, "failureThreshold": 10},
+        }
+
+    def _pod(self, process: Process, command: list[str], files: list[str]) -> Table:
+        settings = self.settings
+        by_role = {"trainer": settings.trainer, "inference": settings.inference}
+        own = by_role.get(process.role) or settings.sources.get(process.name, PodConfig())
+        gpus = {settings.gpu_resource: len(process.gpus)} if process.gpus else {}
+        token = {"secretKeyRef": {"name": settings.token_secret or self.name, "key": TOKEN_VARIABLE}}
+        variables = {"PYTHONUNBUFFERED": "1", **process.env}
+        container = {
+            "name": process.role,
+            "image": own.image or settings.image,
+            "command": [_literal(word) for word in command],
+            "workingDir": settings.mount_path,
+            "env": [
+                *({"name": name, "value": _literal(value)} for name, value in variables.items()),
+                {"name": TOKEN_VARIABLE, "valueFrom": token},
+            ],
+            "envFrom": [{"secretRef": {"name": name}} for name in own.secrets],
+            "resources": {"requests": own.requests, "limits": {**own.limits, **gpus}},
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+            "volumeMounts": [
+                {"name": "shared", "mountPath": settings.mount_path},
+                {"name": "files", "mountPath": str(FILES), "readOnly": True},
+                {"name": "shm", "mountPath": "/dev/shm"},
+            ],
+        }
+        volumes: list[Table] = [
+            {"name": "shared", "persistentVolumeClaim": {"claimName": settings.volume_claim}},
+            {"name": "files", "configMap": {"name": self.name, "items": [{"key": _key(f), "path": f} for f in files]}},
+            {"name": "shm", "emptyDir": {"medium": "Memory"}},
+        ]
+        spec = {
+            "automountServiceAccountToken": False,
+            "enableServiceLinks": False,
+            "nodeSelector": own.node_selector,
+            "containers": [container],
+            "volumes": volumes,
+        }
+        return {"metadata": {"labels": self._labels(process.machine)}, "spec": spec}
+
+    def _service(self, machine: str, port: int) -> Table:
+        spec: Table = {"type": "ClusterIP", "selector": self._labels(machine), "ports": [{"port": port}]}
+        return self._object("v1", "Service", object_name(self.name, machine), spec=spec)
+
+    def _network_policy(self) -> Table:
+        """Weights can be replaced through the engines' ports, so only the run's own pods may connect to any."""
+        ours = {"matchLabels": {RUN_LABEL: self.name}}
+        spec = {"podSelector": ours, "policyTypes": ["Ingress"], "ingress": [{"from": [{"podSelector": ours}]}]}
+        return self._object("networking.k8s.io/v1", "NetworkPolicy", self.name, spec=spec)
+
+
+def _key(path: str) -> str:
+    """A ConfigMap's keys cannot be paths."""
+    return path if re.fullmatch(r"[a-z]+\.[a-z]+", path) else dns_name(path, 63)
+
+
+def _literal(text: str) -> str:
+    """The kubelet would expand `$(NAME)`."""
+    return text.replace("$", "$$")

@@ -1,0 +1,150 @@
+"""From a config to a plan. It is a pure function: the back end says what it knows of the machines in a `Site`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from treadle.core.config import Table, to_table
+from treadle.core.config_files import dump_toml
+from treadle.core.errors import UsageError
+from treadle.launch.addresses import EVERYWHERE, LOOPBACK, http_url, is_loopback
+from treadle.launch.config import RunConfig, TrainingConfig
+from treadle.launch.gpus import Layout, Seat
+from treadle.launch.plan import HEAD, Plan, Process, Role
+from treadle.launch.ports import Ports
+from treadle.monitor.directory import file_name
+
+
+@dataclass(frozen=True, kw_only=True)
+class Site:
+    """Its paths are as the processes will see them."""
+
+    python: str
+    run_dir: Path
+    config: Path
+    files: Path
+    ports: Ports
+    host_of: Callable[[str], str] = str
+    """The name at which the other machines reach a machine."""
+    isolates_servers: bool = False
+    """Each env server and engine replica is a machine of its own."""
+
+    def treadle(self, *arguments: str) -> list[str]:
+        return [self.python, "-m", "treadle", *arguments]
+
+
+def make_plan(config: TrainingConfig, layout: Layout, site: Site) -> Plan:
+    plan = Plan(config=str(site.config), run_dir=str(site.run_dir), trainer_url=http_url(LOOPBACK, site.ports.trainer))
+    planner = _Planner(plan, layout, site)
+    if isinstance(config, RunConfig):
+        planner.add_env_servers(config)
+        planner.add_trainer(str(site.config), planner.add_engines(config))
+    else:
+        settings = {key: value for key, value in to_table(config).items() if key in TrainingConfig.model_fields}
+        planner.add_trainer(planner.add_file("trainer.toml", settings), [])
+    command = site.treadle(config.driver, "@", str(site.config), "--run-dir", str(site.run_dir))
+    plan.processes.append(
+        Process(name=config.driver, role="orchestrator", command=command, log=f"logs/{config.driver}.log")
+    )
+    return plan
+
+
+@dataclass
+class _Planner:
+    plan: Plan
+    layout: Layout
+    site: Site
+
+    def add_file(self, name: str, settings: Table) -> str:
+        self.plan.files[name] = dump_toml(settings)
+        return str(self.site.files / name)
+
+    def add_env_servers(self, config: RunConfig) -> None:
+        site, listed = self.site, config.orchestrator.env_server_addresses
+        for offset, (split, source) in enumerate(config.orchestrator.sources()):
+            key, port = f"{split}/{source.resolved_name}", site.ports.env_base + offset
+            if key in listed:
+                self.plan.env_addresses[key] = listed[key]
+                continue
+            machine = key if site.isolates_servers else HEAD
+            listens, host = (EVERYWHERE, site.host_of(machine)) if site.isolates_servers else (LOOPBACK, LOOPBACK)
+            self.plan.env_addresses[key] = f"tcp://{host}:{port}"
+            stem = f"envs/{split}/{file_name(source.resolved_name)}"
+            what = {"legacy": source.legacy} if source.legacy else {"env": source.env}
+            serve = {**to_table(source.serve), "address": f"tcp://{listens}:{port}"}
+            file = self.add_file(f"{stem}.toml", {**what, "serve": serve})
+            command = site.treadle("serve", "@", file, *(["--verbose"] if config.verbose else []))
+            log, reads = f"logs/{stem}.log", f"{stem}.toml"
+            self.plan.processes.append(
+                Process(name=key, role="env", command=command, log=log, machine=machine, port=port, reads=reads)
+            )
+
+    def add_engines(self, config: RunConfig) -> list[str]:
+        """Returns the arguments that make the trainer host the engine, if it does."""
+        site, seats = self.site, self.layout.engines
+        if self.layout.shares_weights:
+            self.plan.shares_weights = True
+            listens = self._add_engine_url(config, HEAD, site.ports.engine)
+            return ["--engine-host", listens, "--engine-port", str(site.ports.engine)]
+        for index, seat in enumerate(seats):
+            name, port = _numbered("inference", index), site.ports.engine + index
+            machine = name if site.isolates_servers else _node(seat)
+            listens = self._add_engine_url(config, machine, port)
+            process = self._add_seated("inference", name, seat, machine, port)
+            self._set_engine_command(process, config, listens, port)
+        machines = {process.machine for process in self.plan.processes if process.role == "inference"}
+        if config.inference.advertise_host and len(machines) > 1:
+            raise UsageError(
+                f"--inference.advertise-host is one name, but the engines are on {len(machines)} machines; "
+                "unset it, and each is advertised under its own"
+            )
+        return []
+
+    def add_trainer(self, config_file: str, engine_arguments: list[str]) -> None:
+        site, seats = self.site, self.layout.trainer
+        arguments = ["trainer", "@", config_file, "--port", str(site.ports.trainer), *engine_arguments]
+        arguments += ["--latest-checkpoint-of", str(site.run_dir)]
+        for seat in seats:
+            port = site.ports.engine if engine_arguments else site.ports.rendezvous if len(seats) > 1 else None
+            process = self._add_seated("trainer", _numbered("trainer", seat.node), seat, _node(seat), port)
+            process.command = site.treadle(*arguments)
+            if self.layout.ranks > 1:
+                process.command[1:1] = [
+                    *("-m", "torch.distributed.run", f"--nnodes={len(seats)}", f"--node-rank={seat.node}"),
+                    f"--nproc-per-node={len(seat.slots)}",
+                    f"--master-addr={site.host_of(HEAD) if seat.node else LOOPBACK}",
+                    f"--master-port={site.ports.rendezvous}",
+                ]
+
+    def _add_seated(self, role: Role, name: str, seat: Seat, machine: str, port: int | None) -> Process:
+        slots = range(len(seat.slots)) if self.site.isolates_servers else seat.slots
+        gpus = list(slots) if self.layout.uses_gpus else []
+        log = f"logs/{name}.log"
+        process = Process(name=name, role=role, command=[], log=log, machine=machine, gpus=gpus, port=port)
+        self.plan.processes.append(process)
+        return process
+
+    def _set_engine_command(self, process: Process, config: RunConfig, host: str, port: int) -> None:
+        settings = {"model": to_table(config.model), "inference": to_table(config.inference), "seq_len": config.seq_len}
+        process.reads = "inference.toml"
+        file = self.add_file(process.reads, settings)
+        process.command = self.site.treadle("inference", "@", file, "--host", host, "--port", str(port))
+
+    def _add_engine_url(self, config: RunConfig, machine: str, port: int) -> str:
+        """Returns where that engine listens: on loopback, unless something calls it from another machine."""
+        listens, advertised = config.inference.host, config.inference.advertise_host
+        if self.site.isolates_servers or self.layout.nodes > 1:
+            listens, advertised = EVERYWHERE, advertised or self.site.host_of(machine)
+        elif advertised and not is_loopback(advertised) and is_loopback(listens):
+            listens = "::" if ":" in advertised else EVERYWHERE
+        own = {EVERYWHERE: LOOPBACK, "::": "::1"}.get(listens, listens)
+        self.plan.engine_urls.append(http_url(advertised or own, port))
+        return listens
+
+
+def _node(seat: Seat) -> str:
+    return f"node-{seat.node}"
+
+
+def _numbered(role: str, index: int) -> str:
+    return f"{role}-{index}" if index else role

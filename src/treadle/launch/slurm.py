@@ -1,0 +1,105 @@
+"""Slurm: one sbatch script, whose job resumes the run on its first node. So a requeued job needs nothing more.
+
+Host names and free ports are known only once the job starts, so it makes the plan again with those.
+"""
+
+import os
+import re
+import shlex
+from pathlib import Path
+
+from treadle.core.errors import UsageError
+from treadle.launch.addresses import dns_name
+from treadle.launch.config import TrainingConfig
+from treadle.launch.deployment import SlurmConfig
+from treadle.launch.plan import HEAD, PLAN_FILE, Plan, Process
+from treadle.launch.planner import Site
+from treadle.launch.tools import call
+from treadle.monitor.directory import RunDirectory
+from treadle.monitor.text import printable
+
+SCRIPT = "job.sbatch"
+JOB_VARIABLE = "TREADLE_SLURM_JOB"
+"""Set by the script, so that the launcher carries out the plan and does not submit it again."""
+
+
+def render_script(config: TrainingConfig, plan: Plan, site: Site, working_directory: Path) -> str:
+    contents = [
+        f"# {machine}: {printable(shlex.join(process.command))}".replace("\n", "\\n")
+        for machine, processes in plan.by_machine().items()
+        for process in processes
+    ]
+    lines = [
+        "#!/bin/bash",
+        *(_directive(name, value) for name, value in _options(config.deployment.slurm, plan).items() if value),
+        "set -eo pipefail",
+        f"cd {shlex.quote(str(working_directory))}",
+        *config.deployment.slurm.setup,
+        "",
+        "# Goes on from the last checkpoint, if there is one, with these processes:",
+        *contents,
+        f"export {JOB_VARIABLE}=1",
+        f"exec {shlex.join(site.treadle(config.command, '--resume', plan.run_dir))}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def submit(run: RunDirectory, settings: SlurmConfig) -> str:
+    """Returns the job's id. It is submitted from `logs/`, so that no path has to survive sbatch's own patterns."""
+    run.logs.mkdir(exist_ok=True)
+    printed = call(["sbatch", "--parsable", str(run.launch / SCRIPT)], settings.submit_timeout, cwd=run.logs)
+    return printed.strip().partition(";")[0]
+
+
+def allocated_hosts(settings: SlurmConfig, nodes: int) -> dict[str, str]:
+    """The job's host names by machine. The script runs on the first."""
+    hosts = call(["scontrol", "show", "hostnames"], settings.submit_timeout).split()
+    if len(hosts) < nodes:
+        raise UsageError(f"the run needs {nodes} nodes, but the job has {len(hosts)}")
+    hosts.sort(key=lambda host: host != os.environ.get("SLURMD_NODENAME"))
+    return {f"node-{index}": host for index, host in enumerate(hosts)}
+
+
+def other_nodes(plan: Plan, site: Site) -> list[Process]:
+    """One job step for each further node, which runs that node's share of the plan."""
+    step = ["srun", "--nodes=1", "--ntasks=1", "--whole", "--export=ALL"]
+    node = site.treadle("node", str(site.files / PLAN_FILE))
+    return [
+        Process(
+            name=f"job step on {site.host_of(machine)}",
+            role="node",
+            command=[*step, f"--nodelist={site.host_of(machine)}", *node, machine],
+            log=f"logs/{machine}.log",
+        )
+        for machine in plan.by_machine()
+        if machine != HEAD
+    ]
+
+
+def _options(settings: SlurmConfig, plan: Plan) -> dict[str, bool | int | str | None]:
+    nodes = len(plan.by_machine())
+    gpus = max((index + 1 for process in plan.processes for index in process.gpus), default=0)
+    return {
+        "job-name": f"treadle-{dns_name(Path(plan.run_dir).name, 40)}",
+        "nodes": nodes,
+        "ntasks-per-node": 1,
+        "gres": f"gpu:{gpus}" if gpus else None,
+        "exclusive": nodes > 1,
+        "requeue": True,
+        "output": "slurm.log",
+        "open-mode": "append",
+        "partition": settings.partition,
+        "account": settings.account,
+        "time": settings.time,
+        **{name.replace("_", "-"): v if isinstance(v, bool) else str(v) for name, v in settings.options.items()},
+    }
+
+
+def _directive(name: str, value: bool | int | str) -> str:
+    if value is True:
+        return f"#SBATCH --{name}"
+    # These lines are read by sbatch and not by the shell. It knows quotes, and backslashes inside them.
+    text = str(value)
+    if not re.fullmatch(r"[\w:,./@+-]+", text):
+        text = '"' + re.sub(r'(["\\])', r"\\\1", text) + '"'
+    return f"#SBATCH --{name}={text}"
