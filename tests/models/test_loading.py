@@ -8,7 +8,7 @@ from tests.support.models import plain_logprobs, plain_model, tiny_model_folder
 from treadle.core.errors import UsageError
 from treadle.models.attention import AttentionLayer, TreeAttention
 from treadle.models.config import ModelConfig
-from treadle.models.loading import load_model
+from treadle.models.loading import load_model, whole_folder
 
 LONGROPE = {
     "rope_type": "longrope",
@@ -87,7 +87,8 @@ def test_end_tokens_come_from_every_source(tmp_path):
 @pytest.mark.parametrize("family", ["llama", "qwen3", "moe"])
 def test_saved_weights_load_into_another_model(tmp_path, family):
     source = tiny_model_folder(tmp_path, family, seed=1)
-    load(source).save(tmp_path / "out" / "weights", with_tokenizer=False)
+    with whole_folder(tmp_path / "out" / "weights") as new:
+        load(source).write(new, with_tokenizer=False)
     model = load(tiny_model_folder(tmp_path, family))
     model.load_weights(tmp_path / "out" / "weights")
     assert_matches_plain(model, source)

@@ -20,7 +20,18 @@ FAMILIES = {
     "moe": {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     # A convolution mixes neighbouring tokens, which no mask can stop.
     "hybrid": {"model_type": "lfm2", "layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "mamba": {"model_type": "mamba", "state_size": 4},
+    "linear": {
+        "model_type": "qwen3_next",
+        "layer_types": ["linear_attention", "full_attention"],
+        "mlp_only_layers": [0, 1],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+    },
 }
+ONE_BRANCH_FAMILIES = {"hybrid", "mamba", "linear"}
 
 
 def tiny_model_folder(tmp_dir, family="llama", seed=0, *, dtype=torch.float32, tokenizer=None, **overrides) -> Path:

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.models import FAMILIES, plain_logprobs, plain_model
+from tests.support.models import FAMILIES, ONE_BRANCH_FAMILIES, plain_logprobs, plain_model
 from tests.support.samples import random_forest, reply_sample
 from treadle.core.samples import TokenCounts
 from treadle.orchestrator.packing import pack
@@ -29,8 +29,8 @@ def take_gradients(module):
 
 def as_trees(trainer, samples, limit=10_000):
     packed = pack(samples, limit, shares_prefixes=trainer.model.shares_prefixes)
-    objective = trainer.backward(packed.micro_batches, TokenCounts.of(samples))
-    return packed.unpack(objective.logprobs.numpy()), take_gradients(trainer.model.module)
+    results = trainer.backward(packed.micro_batches, TokenCounts.of(samples))
+    return packed.unpack(results.logprobs.numpy()), take_gradients(trainer.model.module)
 
 
 def as_flat(model, samples):
@@ -64,7 +64,7 @@ def assert_same(actual, expected):
 @given(seed=st.integers(0, 10_000), branches=st.integers(2, 8), limit=st.sampled_from([30, 10_000]))
 def test_random_trees_match_flat_sequences(pair, family, seed, branches, limit):
     trainer, plain = pair(family)
-    assert trainer.model.shares_prefixes == (family != "hybrid")
+    assert trainer.model.shares_prefixes == (family not in ONE_BRANCH_FAMILIES)
     samples = random_forest(np.random.default_rng(seed), branches, max_added=20, vocab=50)
     assert_same(as_trees(trainer, samples, limit), as_flat(plain, samples))
 

@@ -24,8 +24,9 @@ def run(probability, counts, config=None, *, sampler=0.5, reference=0.5, tempera
     zero = torch.zeros(1, dtype=torch.long)
     targets = TargetTensors(zero, zero, **{name: torch.tensor([float(value)]) for name, value in values.items()})
     objective = Objective(validate(TrainerConfig, config or {}), counts)
-    objective.add(HeadChunk(logits, slice(0, 1), zero), targets).backward()
-    return objective.metrics(), logits.grad[0, 0].item() / (1 - probability)
+    loss, results = objective(HeadChunk(logits, slice(0, 1), zero), targets)
+    loss.backward()
+    return results.metrics(counts), logits.grad[0, 0].item() / (1 - probability)
 
 
 @pytest.mark.parametrize(

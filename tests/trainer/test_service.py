@@ -56,7 +56,7 @@ async def sample_group(engine, model, temperatures):
     ]
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma", "moe", "hybrid"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma", "moe", "hybrid", "mamba", "linear"])
 async def test_the_importance_ratio_is_one_at_any_temperature_and_after_each_update(new_trainer, family):
     trainer = new_trainer(family, optim={"lr": 1e-2})
     engine = Engine(trainer.model, InferenceConfig())

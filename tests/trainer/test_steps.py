@@ -75,7 +75,7 @@ def test_a_bf16_checkpoint_moves_as_it_does_in_fp32(new_trainer, tmp_path):
     for folder in (stored, widened):
         trainer = new_trainer(folder=folder, optim={"lr": 1e-6})
         take_step(trainer)
-        trainer.model.save(folder / "export", with_tokenizer=True)
+        trainer.export(folder / "export")
         moves.append(weights(plain_model(folder / "export")) - before)
     assert torch.equal(*moves)
     assert moves[0].abs().median() == pytest.approx(1e-6, rel=0.05)
@@ -96,12 +96,12 @@ def test_resuming_during_warm_up_gives_the_weights_of_an_unbroken_run(new_traine
     torch.testing.assert_close(weights(resumed.model.module), weights(unbroken.model.module), atol=1e-6, rtol=0)
 
 
-@pytest.mark.parametrize("file", ["state.json", "optimizer.safetensors", "model/model.safetensors"])
+@pytest.mark.parametrize("file", ["state.json", "tensors/.metadata", "tensors/__0_0.distcp"])
 def test_a_damaged_checkpoint_is_named(new_trainer, tmp_path, file):
     trainer = new_trainer()
     trainer.save_checkpoint(tmp_path)
     trainer.load_checkpoint(tmp_path)
-    (tmp_path / file).write_bytes((tmp_path / file).read_bytes()[:-5])
+    (tmp_path / file).write_bytes((tmp_path / file).read_bytes()[:20])
     with pytest.raises(UsageError, match=tmp_path.name):
         trainer.load_checkpoint(tmp_path)
 

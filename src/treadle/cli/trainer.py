@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from contextlib import AsyncExitStack, nullcontext
+from functools import partial
 from typing import TYPE_CHECKING
 
 from treadle.cli.roles import RoleArgs, load_role
@@ -19,20 +20,32 @@ logger = logging.getLogger(__name__)
 def main(argv: list[str]) -> None:
     config, args = load_role(argv)
     require_extra("train", "torch", "Training")
-    run_async(_serve(_build_trainer(config, args), config, args))
+    trainer = _build_trainer(config, args)
+    if trainer.ranks.rank:
+        trainer.follow()
+    run_async(_serve(trainer, config, args))
 
 
 def _build_trainer(config: RunConfig, args: RoleArgs) -> "Trainer":
-    from treadle.models.loading import load_model, pick_device
+    from treadle.models.loading import pick_device, read_model
     from treadle.trainer.heap import keep_freed_memory
+    from treadle.trainer.ranks import Ranks
+    from treadle.trainer.server import check_host
     from treadle.trainer.trainer import Trainer
 
+    check_host(args.host or "127.0.0.1")
     if pick_device(config.model.device).type == "cpu":
         keep_freed_memory()
-    model = load_model(config.model)
+    ranks = Ranks()
+    device = ranks.join(pick_device(config.model.device), config.trainer.rank_timeout)
+    if ranks.size > 1 and args.engine_port is not None:
+        raise UsageError("an engine cannot share weights that are spread over ranks; set --inference.shared false")
+    model = read_model(config.model.model_copy(update={"device": str(device)}))
     if config.seq_len > model.max_seq_len:
         raise UsageError(f"--seq-len is {config.seq_len}, but {model.name} takes at most {model.max_seq_len} tokens")
-    trainer = Trainer(model, config.trainer, max_steps=config.max_steps, seq_len=config.seq_len)
+    trainer = Trainer(
+        model, config.trainer, max_steps=config.max_steps, seq_len=config.seq_len, seed=config.seed, ranks=ranks
+    )
     if args.checkpoint:
         trainer.load_checkpoint(args.checkpoint)
     return trainer
@@ -46,12 +59,20 @@ async def _serve(trainer: "Trainer", config: RunConfig, args: RoleArgs) -> None:
 
     async with AsyncExitStack() as stack:
         updating: Updating = nullcontext
+        stepping: Updating = nullcontext
         if args.engine_port is not None:
             engine = Engine(trainer.model, config.inference, version=trainer.last_step, max_seq_len=config.seq_len)
             stack.callback(engine.close)
             url = await stack.enter_async_context(serve_engine(engine, config.inference.host, args.engine_port))
             logger.info("the engine serves the trainer's weights at %s", url)
-            updating = engine.updating
-        url = await stack.enter_async_context(serve_trainer(trainer, args.port or 0, updating))
+            if trainer.model.device.type == "cpu":
+                updating = engine.updating
+            else:  # The KV cache and the gradients take turns in the GPU's memory.
+                stepping = partial(engine.updating, free_cache=True)
+        untied = config.inference.backend != "builtin"
+        service = serve_trainer(
+            trainer, args.port or 0, updating, stepping=stepping, host=args.host or "127.0.0.1", publish_untied=untied
+        )
+        url = await stack.enter_async_context(service)
         logger.info("the trainer is at step %d, at %s", trainer.last_step, url)
         await asyncio.Event().wait()

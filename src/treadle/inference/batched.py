@@ -26,12 +26,12 @@ class BatchedRunner:
     the jobs ahead of it, and from then on shares their rows for as long as it samples what they do.
     """
 
-    def __init__(self, policy: LoadedModel, config: InferenceConfig, work: WorkDone) -> None:
+    def __init__(self, policy: LoadedModel, config: InferenceConfig, cache_tokens: int, work: WorkDone) -> None:
         self._policy = policy
         self._config = config
         self._work = work
-        self._tree = PrefixTree(config.cache_tokens)
-        self._store = SlotStore(config.cache_tokens)
+        self._tree = PrefixTree(cache_tokens)
+        self._store = SlotStore(cache_tokens)
         self._cursors: dict[Job, Cursor] = {}
 
     def step(self, jobs: Sequence[Job], version: int) -> None:

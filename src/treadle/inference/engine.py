@@ -16,6 +16,7 @@ from treadle.clients.token_api import EngineInfo, GenerateRequest, Generation, S
 from treadle.core.codec import Ints
 from treadle.core.errors import RunError, UsageError
 from treadle.inference.batched import BatchedRunner
+from treadle.inference.cache_size import cache_tokens
 from treadle.inference.config import InferenceConfig
 from treadle.inference.errors import BadRequest
 from treadle.inference.jobs import GenerateJob, Job, Runner, ScoreJob, WorkDone
@@ -23,10 +24,12 @@ from treadle.inference.linear import with_tuned_products
 from treadle.inference.plain import PlainRunner
 from treadle.inference.sampling import Distribution
 from treadle.models.loading import LoadedModel
+from treadle.models.memory import is_out_of_memory
 
 logger = logging.getLogger(__name__)
 
 _MAX_BATCH_WAITS = 10
+_MEMORY_ADVICE = "Lower --inference.cache-memory-share (or --inference.cache-tokens) or --inference.max-batch-tokens"
 
 
 class Engine:
@@ -39,8 +42,9 @@ class Engine:
         self.work = WorkDone()
         self._config = config
         self._version = version
+        self._cache_tokens = cache_tokens(policy, config, max_seq_len)
         # Scoring is not held to `max_seq_len`: a teacher may be shown more than the episode.
-        self._capacity = _capacity(policy, config, max_seq_len)
+        self._capacity = _capacity(policy, self._cache_tokens, max_seq_len)
         self._max_seq_len = min(max_seq_len or self._capacity, self._capacity)
         self._runner = self._new_runner()
 
@@ -84,18 +88,24 @@ class Engine:
         return scores
 
     @contextmanager
-    def updating(self, version: int) -> Iterator[None]:
+    def updating(self, version: int, *, free_cache: bool = False) -> Iterator[None]:
         """Blocks until the engine is between two steps, and holds it there while the caller changes the weights.
 
-        Generations under way then go on from the KV they have, which serves no later request.
+        Generations under way then go on from the KV they have, which serves no later request. With `free_cache`
+        the caller has the cache's memory meanwhile, and they read their tokens again afterwards.
         """
         with self._one_update:
             try:
                 self._pause()
+                adapter = self.policy.adapter
+                if free_cache:
+                    self._runner = self._new_runner()
                 try:
                     yield
                     self._version = version
                 finally:
+                    if self.policy.adapter is not adapter:  # The runner's copy of the modules lacks its layers.
+                        self._runner = self._new_runner()
                     self._runner.weights_changed()
             finally:
                 with self._state:
@@ -145,7 +155,7 @@ class Engine:
 
     def _new_runner(self) -> Runner:
         if self.policy.shares_prefixes:
-            return BatchedRunner(with_tuned_products(self.policy), self._config, self.work)
+            return BatchedRunner(with_tuned_products(self.policy), self._config, self._cache_tokens, self.work)
         return PlainRunner(self.policy, self.work)
 
     def _run(self) -> None:
@@ -183,8 +193,11 @@ class Engine:
             logger.exception("An engine step failed")
             # The cache may now list tokens that were never computed.
             self._runner = self._new_runner()
+            cause = (
+                f"out of memory. {_MEMORY_ADVICE}" if is_out_of_memory(error) else f"{type(error).__name__}: {error}"
+            )
             for job in jobs:
-                job.fail(RunError(f"the engine failed: {type(error).__name__}: {error}"))
+                job.fail(RunError(f"the engine failed: {cause}"))
 
     def _retire(self, jobs: list[Job]) -> list[Job]:
         """Forgets the jobs that are finished or cancelled, and returns the others."""
@@ -196,15 +209,15 @@ class Engine:
         return [job for job in jobs if job not in done]
 
 
-def _capacity(policy: LoadedModel, config: InferenceConfig, wanted: int | None) -> int:
+def _capacity(policy: LoadedModel, cached: int, wanted: int | None) -> int:
     """The longest sequence that both the model and the cache can hold."""
     if wanted and wanted > policy.max_seq_len:
         logger.warning("seq_len is %d, but %s ends sequences at %d tokens", wanted, policy.name, policy.max_seq_len)
     if not policy.shares_prefixes:
         return policy.max_seq_len
-    if wanted and min(wanted, policy.max_seq_len) > config.cache_tokens:
-        raise UsageError(f"--inference.cache-tokens is {config.cache_tokens}, too few for a --seq-len of {wanted}")
-    return min(policy.max_seq_len, config.cache_tokens)
+    if wanted and min(wanted, policy.max_seq_len) > cached:
+        raise UsageError(f"--inference.cache-tokens is {cached}, too few for a --seq-len of {wanted}")
+    return min(policy.max_seq_len, cached)
 
 
 def _check_sampling(request: GenerateRequest) -> None:

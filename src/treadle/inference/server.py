@@ -64,7 +64,7 @@ async def serve_engine(engine: "Engine", host: str, port: int | None) -> AsyncIt
 def required_token(host: str) -> str | None:
     """The bearer token that an engine on `host` demands. Only one on loopback may go without."""
     token = os.environ.get("TREADLE_TOKEN") or None
-    if token is None and not _is_loopback(host):
+    if token is None and not is_loopback(host):
         raise UsageError(
             f"--inference.host {host} lets other machines use the engine and replace its weights. "
             "Set TREADLE_TOKEN to a secret, for the engine and for its clients."
@@ -72,7 +72,7 @@ def required_token(host: str) -> str | None:
     return token
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

@@ -36,7 +36,7 @@ def masked_attention(layer: AttentionLayer, query: Tensor, key: Tensor, value: T
         return scaled_dot_product_attention(query, key, value, bias, scale=layer.scaling, enable_gqa=True)
     key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
     scores = torch.tanh(query @ key.mT * (layer.scaling / layer.softcap)) * layer.softcap
-    return (scores + bias).softmax(-1) @ value
+    return (scores + bias).softmax(-1, dtype=torch.float32).to(value.dtype) @ value
 
 
 class TreeAttention:
@@ -97,6 +97,7 @@ def _split_into_blocks(subtree_end: Tensor) -> list[tuple[Tensor, Tensor]]:
     return blocks
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]  # So that all layers share one compilation.
 def _hand_over(
     module: Any,
     query: Tensor,

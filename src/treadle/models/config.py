@@ -1,7 +1,7 @@
-"""The [model] block."""
+"""The [model] block, and LoRA's."""
 
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
@@ -18,3 +18,18 @@ class ModelConfig(Config):
     """A Hugging Face hub id, or a folder that from_pretrained loads."""
     device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
     """cpu, cuda, cuda:N or mps. auto is cuda where there is one, and otherwise cpu."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """What the model computes in; updates are always fp32. auto is bfloat16 on a GPU that has it, else float32."""
+
+
+class LoraConfig(Config):
+    misplaced: ClassVar[Mapping[str, str]] = {
+        "dropout": "has no counterpart here; the trainer must compute the very policy that was sampled",
+    }
+
+    rank: int = Field(16, ge=1)
+    """The rank of each adapted matrix's update."""
+    alpha: float = Field(32, gt=0)
+    """The update is scaled by alpha over rank."""
+    target_modules: list[str] | None = Field(None, min_length=1)
+    """The decoder's linear layers to adapt, by the last part of their names, such as q_proj. Unset: all."""

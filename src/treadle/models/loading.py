@@ -3,10 +3,13 @@
 import logging
 import shutil
 import tempfile
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -16,6 +19,8 @@ from transformers.utils.logging import disable_progress_bar
 from treadle.core.errors import UsageError
 from treadle.models.attention import Attend
 from treadle.models.config import ModelConfig
+from treadle.models.lora import Adapter, is_adapter
+from treadle.models.memory import is_out_of_memory
 from treadle.models.startup_check import choose_attention
 
 logger = logging.getLogger(__name__)
@@ -29,11 +34,13 @@ class LoadedModel:
 
     name: str
     module: Any
-    """In fp32, and always in eval mode, so dropout is off."""
+    """Always in eval mode, so dropout is off."""
     tokenizer: Any
     device: torch.device
     shares_prefixes: bool = False
     """Whether `attend` alone decides what a token sees. If not, each pass must be one whole sequence."""
+    dtype: torch.dtype = torch.float32
+    adapter: Adapter | None = None
 
     @cached_property
     def text_config(self) -> Any:
@@ -53,6 +60,23 @@ class LoadedModel:
     def vocab_size(self) -> int:
         return int(self.text_config.vocab_size)
 
+    def place(self) -> None:
+        """Puts the weights on the device in the model's dtype. An adapter's stay fp32, as do buffers."""
+        self.narrow(weight for weight in self.module.parameters() if not (self.adapter and weight.requires_grad))
+        try:
+            self.module.to(self.device)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            raise UsageError(
+                f"{self.name} does not fit on {self.device} as {self.dtype}. Use --model.dtype bfloat16, or "
+                "spread it over more GPUs with --deployment.num-train-gpus and --inference.backend vllm"
+            ) from None
+
+    def narrow(self, weights: Iterable[Tensor]) -> None:
+        for weight in weights:
+            weight.data = weight.data.to(self.dtype)
+
     def hidden_states(self, input_ids: Tensor, position_ids: Tensor, attend: Attend | None) -> Tensor:
         """From [N] ids and positions to [N, hidden]. With no `attend` the tokens are one plain sequence."""
         if attend is not None and not self.shares_prefixes:
@@ -62,8 +86,8 @@ class LoadedModel:
         return hidden.squeeze(0)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """The output head, with the scale or soft cap that the model's own forward pass applies."""
-        logits: Tensor = self.module.get_output_embeddings()(hidden)
+        """The output head in fp32, with the scale or soft cap that the model's own forward pass applies."""
+        logits: Tensor = self.module.get_output_embeddings()(hidden).float()
         scale, cap = self._logit_scale_and_cap
         if scale != 1:
             logits = logits * scale
@@ -76,41 +100,80 @@ class LoadedModel:
         return scale, getattr(config, "final_logit_softcapping", None)
 
     def load_weights(self, path: str | Path) -> None:
-        """Copies in a Hugging Face folder's weights. If they do not fit, nothing is changed."""
+        """Copies in a Hugging Face folder's weights, or a PEFT adapter. If they do not fit, nothing is changed."""
         if not Path(path).is_dir():
             raise UsageError(f"cannot load weights from {path}: there is no such folder")
+        if not is_adapter(path):
+            self._load_all_weights(path)
+        elif self.adapter:
+            self.adapter.load(Path(path))
+        else:
+            self.adapter = Adapter.read(self.module, Path(path))
+
+    def _load_all_weights(self, path: str | Path) -> None:
         weights = _read_module(str(path)).state_dict()
         ours, theirs = ({name: w.shape for name, w in state.items()} for state in (self.module.state_dict(), weights))
         if differing := ours.items() ^ theirs.items():
             raise UsageError(f"the weights in {path} are not those of {self.name}: {min(differing)[0]} differs")
         self.module.load_state_dict(weights)
 
-    def save(self, folder: Path, *, with_tokenizer: bool) -> None:
-        """Writes a Hugging Face folder, which appears whole or not at all."""
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        staging = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
-        try:
-            self.module.save_pretrained(staging / "new")
-            if with_tokenizer:
-                self.tokenizer.save_pretrained(staging / "new")
-            (staging / "new").rename(folder)
-        finally:
-            shutil.rmtree(staging)
+    def merged_with(self, adapter: Path) -> Self:
+        """A new model on the CPU. The base is read again, because the one in memory may be rounded or sharded."""
+        merged = Adapter.read(_read_module(self.name), adapter).merged()
+        return replace(self, module=merged, device=torch.device("cpu"), dtype=torch.float32, adapter=None)
+
+    def write(
+        self, folder: Path, *, with_tokenizer: bool, weights: dict[str, Tensor] | None = None, untied: bool = False
+    ) -> None:
+        """A Hugging Face folder, with any `weights` in place of the module's. `untied` gives the head its own copy."""
+        weights, config = dict(weights or self.module.state_dict()), deepcopy(self.module.config)
+        head = self.module.get_output_embeddings()
+        head_name = next(f"{name}.weight" for name, part in self.module.named_modules() if part is head)
+        config.dtype = weights[head_name].dtype
+        if untied:
+            weights[head_name] = weights[head_name].clone()
+            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+        self.module.save_pretrained(folder, state_dict=weights)
+        config.architectures = self.module.config.architectures
+        config.save_pretrained(folder)
+        if with_tokenizer:
+            self.tokenizer.save_pretrained(folder)
+
+
+@contextmanager
+def whole_folder(folder: Path) -> Iterator[Path]:
+    """Yields an empty folder to write to, which becomes `folder` if all goes well."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    staging = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
+    try:
+        (staging / "new").mkdir()
+        yield staging / "new"
+        (staging / "new").rename(folder)
+    finally:
+        shutil.rmtree(staging)
 
 
 def load_model(config: ModelConfig) -> LoadedModel:
+    model = read_model(config)
+    model.place()
+    return model
+
+
+def read_model(config: ModelConfig) -> LoadedModel:
+    """Not yet placed: the weights are on the CPU in fp32, where the start-up check can be strict."""
     disable_progress_bar()
     device = pick_device(config.device)
-    module = _read_module(config.name).to(device).eval()
+    module = _read_module(config.name).eval()
     try:
         tokenizer = AutoTokenizer.from_pretrained(config.name, trust_remote_code=False)
     except Exception as error:
         raise UsageError(f"cannot load the tokenizer of {config.name}: {error}") from error
-    model = LoadedModel(config.name, module, tokenizer, device)
+    model = LoadedModel(config.name, module, tokenizer, torch.device("cpu"))
     if obstacle := choose_attention(model):
         logger.warning("%s runs one branch per row, which is slower than sharing prefixes: %s", model.name, obstacle)
     else:
         logger.info("%s shares prefixes: a probe tree matches its plain forward pass", model.name)
+    model.device, model.dtype = device, _pick_dtype(config.dtype, device)
     return model
 
 
@@ -124,6 +187,11 @@ def _read_module(name: str) -> Any:
     if missing := report["missing_keys"]:
         raise UsageError(f"{name} lacks {len(missing)} of its weights, such as {min(missing)}; they would be random")
     return module
+
+
+def _pick_dtype(name: str, device: torch.device) -> torch.dtype:
+    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if name == "bfloat16" or (name == "auto" and has_bf16) else torch.float32
 
 
 def pick_device(name: str) -> torch.device:

@@ -1,5 +1,7 @@
 """Decides how a model may be run, by comparing Treadle's ways of running it with its plain forward pass."""
 
+import logging
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -7,15 +9,26 @@ import torch
 from torch import Tensor
 
 from treadle.core.errors import UsageError
-from treadle.models.attention import IMPLEMENTATION, AttentionLayer, TreeAttention
+from treadle.models.attention import IMPLEMENTATION, Attend, AttentionLayer, TreeAttention
+from treadle.models.flex import FlexTreeAttention
+from treadle.models.layers import attention_windows, head_shape
 
 if TYPE_CHECKING:
     from treadle.models.loading import LoadedModel
+
+logger = logging.getLogger(__name__)
+
+AttentionOverTrees = Callable[[Tensor, Tensor], Attend]
+"""From depths and subtree ends."""
 
 _TRUNK, _TWIG = 4, 5
 """The probe is a trunk with two twigs, of this many tokens. Its second branch is the one compared."""
 _TOLERANCE = 1e-3
 """As a share of the largest logit."""
+_KERNEL_TREES = ((300, 170), (140, 350))
+"""Trunk and twig. They span blocks of every kind, and the second size compiles the kernel for any length."""
+_KERNEL_TOLERANCE = 0.02
+"""As a share of the norm. It leaves room for bf16."""
 
 
 @torch.no_grad()
@@ -55,9 +68,7 @@ def _obstacle_in_config(config: Any) -> str | None:
 
 
 def _obstacle_in_probe(model: "LoadedModel", tree: Tensor, expected: Tensor) -> str | None:
-    size, fork = len(tree), _TRUNK + _TWIG
-    depths = torch.tensor([*range(fork), *range(_TRUNK, fork)], device=model.device)
-    subtree_end = torch.tensor([size] * _TRUNK + [fork] * _TWIG + [size] * _TWIG, device=model.device)
+    depths, subtree_end = _forked_tree(_TRUNK, _TWIG, model.device)
     attention = TreeAttention(depths, subtree_end)
     windows = []
 
@@ -71,20 +82,62 @@ def _obstacle_in_probe(model: "LoadedModel", tree: Tensor, expected: Tensor) -> 
         logits = model.logits(_second_branch(model.hidden_states(tree, depths, attend)))
     except Exception as error:  # Whatever it is, the plain path is checked next.
         return f"it does not run with tree attention ({type(error).__name__}: {error})"
-    stated = _stated_windows(model.text_config)
-    if len(windows) != len(stated):
+    if len(windows) != model.text_config.num_hidden_layers:
         return "not every layer goes through transformers' attention interface"
-    if windows != stated:
+    if windows != attention_windows(model.text_config):
         return "its layers do not report the sliding windows of its config"
     if not _agree(logits, expected):
         return "a probe tree does not give the logits of its plain forward pass"
     return None
 
 
-def _stated_windows(config: Any) -> list[int | None]:
-    window = getattr(config, "sliding_window", None) or None
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    return [window if kind == "sliding_attention" else None for kind in kinds]
+def training_attention(model: "LoadedModel") -> AttentionOverTrees:
+    """Flex attention on CUDA, if it passes there."""
+    if model.device.type != "cuda" or not model.shares_prefixes:
+        return TreeAttention
+    if obstacle := obstacle_in_kernel(model, FlexTreeAttention):
+        logger.warning("%s trains without flex attention, which is slower: %s", model.name, obstacle)
+        return TreeAttention
+    logger.info("%s trains with flex attention: its outputs and gradients match on probe trees", model.name)
+    return FlexTreeAttention
+
+
+def obstacle_in_kernel(model: "LoadedModel", kernel: AttentionOverTrees) -> str | None:
+    """Compares outputs and gradients with those of `TreeAttention` in fp32, at the model's own shapes."""
+    config, generator = model.text_config, torch.Generator().manual_seed(0)
+    heads, kv_heads, size = head_shape(config)
+    for trunk, twig in _KERNEL_TREES:
+        tree = _forked_tree(trunk, twig, model.device)
+        counts = (heads, kv_heads, kv_heads, heads)
+        drawn = [torch.randn(1, count, trunk + 2 * twig, size, generator=generator) for count in counts]
+        states = [each.to(model.device, model.dtype) for each in drawn]
+        # A model's own window may be longer than the probe, and would then go untried.
+        for window in {window and min(window, trunk) for window in attention_windows(config)}:
+            layer = AttentionLayer(0, size**-0.5, window, getattr(config, "attn_logit_softcapping", None))
+            expected = _with_gradients(TreeAttention(*tree), layer, [each.float() for each in states])
+            try:
+                actual = _with_gradients(kernel(*tree), layer, states)
+            except Exception as error:  # The compiler has many exceptions of its own.
+                return f"it does not run ({type(error).__name__}: {error})"
+            for name, reference in expected.items():
+                if not (actual[name] - reference).norm() <= _KERNEL_TOLERANCE * reference.norm():
+                    return f"its {name} is wrong on a probe tree"
+    return None
+
+
+def _with_gradients(attend: Attend, layer: AttentionLayer, states: list[Tensor]) -> dict[str, Tensor]:
+    """`states` are query, key, value and the output's gradient."""
+    inputs = [each.detach().requires_grad_() for each in states[:3]]
+    output = attend(layer, *inputs)
+    query, key, value = torch.autograd.grad(output, inputs, states[3].transpose(1, 2))
+    return {"output": output.detach(), "query gradient": query, "key gradient": key, "value gradient": value}
+
+
+def _forked_tree(trunk: int, twig: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The depths and subtree ends of a trunk with two twigs."""
+    fork, size = trunk + twig, trunk + 2 * twig
+    depths = torch.tensor([*range(fork), *range(trunk, fork)], device=device)
+    return depths, torch.tensor([size] * trunk + [fork] * twig + [size] * twig, device=device)
 
 
 def _second_branch(tree: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from treadle.core.config import Config
 from treadle.core.plugins import PluginKind
+from treadle.models.config import LoraConfig
 
 LOSSES = PluginKind(
     "loss",
@@ -62,6 +63,8 @@ class OptimizerConfig(Config):
     """Decoupled weight decay, on every parameter."""
     max_norm: float | None = Field(1.0, gt=0)
     """A gradient with a larger norm is scaled down to this. None turns clipping off."""
+    offload: bool = False
+    """Keep the fp32 weights and Adam's moments in host memory, and update them on the CPU."""
 
 
 class SchedulerConfig(Config):
@@ -81,8 +84,14 @@ class TrainerModelConfig(Config):
         "seq_len": "is the top-level seq_len here",
     }
 
-    head_chunk_logits: int = Field(1 << 24, ge=1)
-    """The most logits (positions times vocabulary) that the output head computes at once."""
+    lora: LoraConfig | None = None
+    """Train a LoRA adapter, and leave the model's own weights as they are."""
+    activation_checkpointing: bool = False
+    """Keep only each layer's input, and compute the rest again in the backward pass."""
+    compile: bool = False
+    """Run the decoder's layers through torch.compile in training."""
+    head_chunk_logits: int | None = Field(None, ge=1)
+    """The most logits (positions times vocabulary) computed at once. Unset: 2^27 on CUDA and 2^24 elsewhere."""
 
 
 class TrainerConfig(Config):
@@ -98,6 +107,10 @@ class TrainerConfig(Config):
     ref_kl: RefKLConfig = Field(default_factory=RefKLConfig)
     micro_batch_tokens: int | None = Field(None, ge=1)
     """The most distinct tokens in one pass; it changes memory, never the gradient. Unset: seq_len, at least 2048."""
+    peak_tflops: float | None = Field(None, gt=0)
+    """One device's peak rate, for trainer/mfu. Unset: that of a large matrix product, timed at start-up."""
+    rank_timeout: float = Field(1800, gt=0)
+    """Seconds that a rank waits for the others, at start-up and within a step or a save."""
     enable_token_export: bool = False
     """Write each trained token's logprobs, entropy, advantage and mask to the run directory, as JSONL."""
 
@@ -109,3 +122,16 @@ class TrainerConfig(Config):
 
     def tokens_per_pass(self, seq_len: int) -> int:
         return self.micro_batch_tokens or max(seq_len, _LEAST_DEFAULT_MICRO_BATCH)
+
+    def memory_remedies(self, seq_len: int) -> list[str]:
+        """The settings that could still save memory, least costly first."""
+        remedies = {
+            f"lower --trainer.micro-batch-tokens (now {self.tokens_per_pass(seq_len)})": True,
+            "set --trainer.model.activation-checkpointing true": not self.model.activation_checkpointing,
+            "lower --trainer.model.head-chunk-logits": True,
+            "set --trainer.optim.offload true": not (self.optim.offload or self.model.lora),
+            f"lower --seq-len (now {seq_len}), since a branch is never cut": True,
+            "train an adapter with --trainer.model.lora.rank 16": not self.model.lora,
+            "raise --deployment.num-train-gpus": True,
+        }
+        return [remedy for remedy, applies in remedies.items() if applies]

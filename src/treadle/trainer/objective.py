@@ -1,7 +1,6 @@
 """The sum of the three losses, `rl`, `ce` and `ref_kl`, each over its own token count in the whole batch."""
 
-from collections import defaultdict
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Self
 
 import torch
@@ -33,10 +32,39 @@ class TargetTensors:
 
     @classmethod
     def of(cls, targets: Targets, device: torch.device) -> Self:
-        return cls(*(torch.as_tensor(getattr(targets, field.name), device=device) for field in fields(cls)))
+        return cls(*(torch.as_tensor(getattr(targets, each.name), device=device) for each in fields(cls)))
 
     def __getitem__(self, part: slice | Tensor) -> Self:
-        return type(self)(*(getattr(self, field.name)[part] for field in fields(self)))
+        return type(self)(*(getattr(self, each.name)[part] for each in fields(self)))
+
+
+@dataclass
+class Results:
+    """What some targets gave: their shares of the losses, and on the CPU one value for each."""
+
+    losses: dict[str, float] = field(default_factory=dict)
+    logprobs: Tensor = field(default_factory=lambda: torch.zeros(0))
+    entropy: Tensor = field(default_factory=lambda: torch.zeros(0))
+    log_ratios: Tensor = field(default_factory=lambda: torch.zeros(0))
+    """Only of the targets that were sampled."""
+
+    @classmethod
+    def joined(cls, parts: list[Self]) -> Self:
+        if not parts:
+            return cls()
+        losses = {name: sum(part.losses.get(name, 0.0) for part in parts) for name in _LOSS_NAMES}
+        return cls(losses, *(torch.cat([getattr(part, each.name) for part in parts]) for each in fields(cls)[1:]))
+
+    def metrics(self, counts: TokenCounts) -> dict[str, float]:
+        """A mean over no tokens is reported as 0."""
+        return {
+            "trainer/loss": float(sum(self.losses.values())),
+            **{f"trainer/loss/{name}": self.losses.get(name, 0.0) for name in _LOSS_NAMES if getattr(counts, name)},
+            "trainer/entropy": _mean(self.entropy),
+            # r - 1 - log r estimates KL(sampler || trainer), and unlike -log r is never negative.
+            "trainer/mismatch_kl": _mean(self.log_ratios.expm1() - self.log_ratios),
+            "tokens/loss": len(self.logprobs),
+        }
 
 
 class Objective:
@@ -46,13 +74,9 @@ class Objective:
         self._rl_loss: RLLoss = LOSSES.load(config.loss.type)(config.loss)
         self._ref_kl = config.ref_kl
         self._counts = counts
-        self._losses: defaultdict[str, float] = defaultdict(float)
-        self._logprobs: list[Tensor] = []
-        self._entropy: list[Tensor] = []
-        self._log_ratios: list[Tensor] = []
 
-    def add(self, chunk: HeadChunk, targets: TargetTensors) -> Tensor:
-        """These targets' share of the loss."""
+    def __call__(self, chunk: HeadChunk, targets: TargetTensors) -> tuple[Tensor, Results]:
+        """These targets' share of the loss, and what to report of them."""
         logprobs, entropy = chunk.score(targets.token_ids, targets.temperatures)
         in_rl, in_ce, in_ref_kl = targets.rl_weights != 0, targets.ce_weights != 0, targets.ref_kl_weights != 0
         sums = {}
@@ -67,12 +91,10 @@ class Objective:
             sums["ref_kl"] = self._ref_kl_sum(logprobs[in_ref_kl], targets[in_ref_kl])
 
         shares = {name: total / getattr(self._counts, name) for name, total in sums.items()}
-        for name, share in shares.items():
-            self._losses[name] += share.item()
-        self._logprobs.append(logprobs.detach())
-        self._entropy.append(entropy)
-        self._log_ratios.append((logprobs.detach() - targets.logprobs)[in_rl | in_ref_kl])
-        return torch.stack(list(shares.values())).sum()
+        log_ratios = (logprobs.detach() - targets.logprobs)[in_rl | in_ref_kl]
+        losses = {name: share.item() for name, share in shares.items()}
+        results = Results(losses, logprobs.detach().cpu(), entropy.cpu(), log_ratios.cpu())
+        return torch.stack(list(shares.values())).sum(), results
 
     def _rl_sum(self, logprobs: Tensor, targets: TargetTensors) -> Tensor:
         losses = self._rl_loss(logprobs, targets.logprobs, targets.advantages)
@@ -88,30 +110,6 @@ class Objective:
         keep = targets.logprobs.exp() - logprobs.exp() <= self._ref_kl.max_fall
         losses = ratio_loss(logprobs - targets.logprobs, advantages, keep, self._ref_kl.kl_tau)
         return (targets.ref_kl_weights * losses).sum()
-
-    @property
-    def logprobs(self) -> Tensor:
-        return _joined(self._logprobs)
-
-    @property
-    def entropy(self) -> Tensor:
-        return _joined(self._entropy)
-
-    def metrics(self) -> dict[str, float]:
-        """A mean over no tokens is reported as 0."""
-        log_ratios = _joined(self._log_ratios)
-        return {
-            "trainer/loss": float(sum(self._losses.values())),
-            **{f"trainer/loss/{name}": self._losses[name] for name in _LOSS_NAMES if getattr(self._counts, name)},
-            "trainer/entropy": _mean(self.entropy),
-            # r - 1 - log r estimates KL(sampler || trainer), and unlike -log r is never negative.
-            "trainer/mismatch_kl": _mean(log_ratios.expm1() - log_ratios),
-            "tokens/loss": len(self.logprobs),
-        }
-
-
-def _joined(parts: list[Tensor]) -> Tensor:
-    return torch.cat(parts).cpu() if parts else torch.zeros(0)
 
 
 def _mean(values: Tensor) -> float:

@@ -5,14 +5,16 @@ gradient's norm, and one fused update that also clips.
 """
 
 import math
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, field
+from functools import partial
 
 import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
 
+from treadle.models.loading import LoadedModel
 from treadle.trainer.config import OptimizerConfig, TrainerConfig
+from treadle.trainer.sharding import own_part
 
 
 def learning_rate(config: TrainerConfig, step: int, max_steps: int) -> float:
@@ -27,40 +29,105 @@ def learning_rate(config: TrainerConfig, step: int, max_steps: int) -> float:
     return schedule.min_lr + (peak - schedule.min_lr) * left
 
 
+@dataclass(eq=False)
+class _Trained:
+    """One parameter and its state. Under FSDP2 all but `step` are sharded alike."""
+
+    weight: Tensor
+    master: Tensor
+    """What is updated, in fp32: the weight itself, unless that is rounded or on another device."""
+    summed_grad: Tensor | None = None
+    """Only beside a separate master."""
+    mean: Tensor = field(init=False)
+    mean_square: Tensor = field(init=False)
+    step: Tensor = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.mean, self.mean_square = torch.zeros_like(self.master), torch.zeros_like(self.master)
+        self.step = torch.zeros((), device=self.master.device)
+        if self.master is not self.weight:
+            self.weight.register_post_accumulate_grad_hook(self._take_grad)
+
+    @property
+    def grad(self) -> Tensor | None:
+        return self.weight.grad if self.master is self.weight else self.summed_grad
+
+    def _take_grad(self, weight: Tensor) -> None:
+        """Sums in fp32, where bf16 would lose a small micro-batch's share."""
+        assert weight.grad is not None
+        self.summed_grad = weight.grad.float() if self.summed_grad is None else self.summed_grad.add_(weight.grad)
+        weight.grad = None
+
+    @torch.no_grad()
+    def refresh_weight(self) -> None:
+        if self.master is not self.weight:
+            self.weight.copy_(self.master)
+
+
+def place_with_masters(model: LoadedModel, *, offload: bool) -> dict[str, Tensor]:
+    """Places the model on its device. Returns fp32 copies, from before any rounding, of the weights that need one."""
+    originals = {name: weight.detach() for name, weight in _trainable(model.module).items()}
+    model.place()
+    home = torch.device("cpu") if offload else model.device
+    return {
+        name: originals[name].to(home, torch.float32)
+        for name, weight in _trainable(model.module).items()
+        if weight.dtype != torch.float32 or weight.device.type != home.type
+    }
+
+
+def _trainable(module: nn.Module) -> dict[str, Tensor]:
+    return {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+
+
 class Optimizer:
-    def __init__(self, module: nn.Module, config: OptimizerConfig) -> None:
-        self._parameters = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+    """All state is allocated at once, so the memory that is free afterwards stays free between steps."""
+
+    def __init__(self, module: nn.Module, config: OptimizerConfig, masters: dict[str, Tensor]) -> None:
+        self._trained = {name: _Trained(w, masters.get(name, w)) for name, w in _trainable(module).items()}
         self._max_norm = config.max_norm or math.inf
-        self._adamw: Any = torch.optim.AdamW(
-            self._parameters.values(),
-            betas=(config.beta1, config.beta2),
-            eps=config.eps,
-            weight_decay=config.weight_decay,
-            fused=True,
-        )
+        settings = config.model_dump(include={"beta1", "beta2", "eps", "weight_decay"})
+        self._adamw = partial(adamw, fused=True, amsgrad=False, maximize=False, **settings)
 
-    def grad_norm(self) -> Tensor:
+    def masters(self) -> dict[str, Tensor]:
+        return {name: each.master for name, each in self._trained.items()}
+
+    def gradients(self) -> dict[str, Tensor]:
+        return {name: each.grad for name, each in self._trained.items() if each.grad is not None}
+
+    def squared_norm(self) -> float:
+        """Of this rank's part of the gradient."""
         # A dot product is several times faster than torch's norm on a CPU.
-        grads = [weight.grad.reshape(-1) for weight in self._parameters.values() if weight.grad is not None]
-        return torch.stack([grad @ grad for grad in grads]).sum().sqrt()
+        grads = [own_part(grad).reshape(-1) for grad in self.gradients().values()]
+        return torch.stack([grad @ grad for grad in grads]).sum().item()
 
-    def update(self, lr: float, grad_norm: Tensor) -> None:
-        self._adamw.param_groups[0]["lr"] = lr
-        # A fused optimizer divides gradients by `grad_scale` as it reads them; torch.amp unscales the same way.
-        self._adamw.grad_scale = grad_norm / self._max_norm if grad_norm > self._max_norm else None
-        self._adamw.step()
+    @torch.no_grad()
+    def update(self, lr: float, grad_norm: float) -> None:
+        """One weight at a time, so that with offload the host never holds more than one gradient."""
+        excess = grad_norm / self._max_norm
+        for each in self._trained.values():
+            if each.grad is None:
+                continue
+            master, grad, scale = own_part(each.master), own_part(each.grad), None
+            if excess > 1 and grad.is_cpu:
+                scale = torch.tensor(excess)  # The fused update divides by it as it reads, which saves a pass.
+            elif excess > 1:
+                grad.div_(excess)
+            moments = [own_part(each.mean)], [own_part(each.mean_square)]
+            self._adamw([master], [grad.to(master.device)], *moments, [], [each.step], lr=lr, grad_scale=scale)
+            each.refresh_weight()
 
     def drop_gradients(self) -> None:
-        self._adamw.zero_grad(set_to_none=True)
+        for each in self._trained.values():
+            each.weight.grad = each.summed_grad = None
 
-    def save(self, file: Path) -> None:
-        """Only the moments and counts. Settings always come from the config."""
-        states = {name: self._adamw.state.get(weight, {}) for name, weight in self._parameters.items()}
-        save_file({f"{name}/{key}": value for name, state in states.items() for key, value in state.items()}, file)
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors, without settings. After writing to them, call `refresh_weights`."""
+        kinds = ("master", "mean", "mean_square", "step")
+        return {
+            f"{name}/{kind}": getattr(each, kind).detach() for name, each in self._trained.items() for kind in kinds
+        }
 
-    def load(self, file: Path) -> None:
-        for stored_name, value in load_file(file).items():
-            name, _, key = stored_name.rpartition("/")
-            weight = self._parameters[name]
-            # A copy, because the loaded tensor maps a file that pruning old checkpoints will remove.
-            self._adamw.state[weight][key] = value.to(weight.device, copy=True)
+    def refresh_weights(self) -> None:
+        for each in self._trained.values():
+            each.refresh_weight()

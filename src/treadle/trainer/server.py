@@ -16,25 +16,45 @@ from aiohttp.typedefs import Handler
 
 from treadle.core.codec import from_wire, to_wire
 from treadle.core.errors import TreadleError, UsageError
+from treadle.inference.server import is_loopback
 from treadle.orchestrator import trainer_api as api
 from treadle.trainer.trainer import Trainer, Updating
 
 logger = logging.getLogger(__name__)
 
-_HOST = "127.0.0.1"
+
+def check_host(host: str) -> None:
+    if not (is_loopback(host) or os.environ.get("TREADLE_TOKEN")):
+        raise UsageError(
+            f"a trainer on --host {host} lets other machines train the model and write files. "
+            "Set TREADLE_TOKEN to a secret, for the trainer and for the orchestrator"
+        )
 
 
 @asynccontextmanager
-async def serve_trainer(trainer: Trainer, port: int, updating: Updating = nullcontext) -> AsyncIterator[str]:
-    """Yields the base URL. Port 0 is any free one."""
-    model = trainer.model
+async def serve_trainer(
+    trainer: Trainer,
+    port: int,
+    updating: Updating = nullcontext,
+    *,
+    stepping: Updating = nullcontext,
+    host: str = "127.0.0.1",
+    publish_untied: bool = False,
+) -> AsyncIterator[str]:
+    """Yields the base URL. Port 0 is any free one. `stepping` is like `updating`, but around the whole step."""
+    check_host(host)
+
+    def step(request: api.StepRequest) -> api.StepReply:
+        with stepping(request.step):
+            return trainer.step(request, updating)
+
     routes: dict[str, tuple[Any, Callable[[Any], object]]] = {
         api.INFO_ROUTE: (None, lambda _: trainer.info()),
-        api.STEP_ROUTE: (api.StepRequest, lambda request: trainer.step(request, updating)),
+        api.STEP_ROUTE: (api.StepRequest, step),
         api.SCORE_ROUTE: (api.ProbeRequest, lambda probe: trainer.score(probe.token_ids, probe.temperature)),
         api.CHECKPOINT_ROUTE: (api.SaveRequest, lambda save: trainer.save_checkpoint(Path(save.folder))),
-        api.EXPORT_ROUTE: (api.SaveRequest, lambda save: model.save(Path(save.folder), with_tokenizer=True)),
-        api.PUBLISH_ROUTE: (api.SaveRequest, lambda save: model.save(Path(save.folder), with_tokenizer=False)),
+        api.EXPORT_ROUTE: (api.SaveRequest, lambda save: trainer.export(Path(save.folder))),
+        api.PUBLISH_ROUTE: (api.SaveRequest, lambda save: trainer.publish(Path(save.folder), publish_untied)),
     }
     # A batch is as large as the config makes it, so bodies have no limit.
     app = web.Application(client_max_size=0, middlewares=[_admit, _report_failures])
@@ -45,10 +65,10 @@ async def serve_trainer(trainer: Trainer, port: int, updating: Updating = nullco
         await runner.setup()
         try:
             try:
-                await web.TCPSite(runner, _HOST, port).start()
+                await web.TCPSite(runner, host, port).start()
             except OSError as error:
                 raise UsageError(f"the trainer cannot listen on port {port}: {error.strerror}") from None
-            yield f"http://{_HOST}:{runner.addresses[0][1]}"
+            yield f"http://{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}"
         finally:
             await runner.cleanup()
 

@@ -1,101 +1,147 @@
-"""The training step, and the state that a checkpoint holds."""
+"""The training step, the same on one rank as on many."""
 
+import math
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
+from typing import Any, NoReturn
 
 import msgspec
 import numpy as np
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 
 from treadle.clients.token_api import Scores
-from treadle.core.codec import Ints, from_json, to_json
+from treadle.core.codec import Ints
 from treadle.core.errors import RunError, UsageError
 from treadle.core.samples import TokenCounts
-from treadle.models.attention import TreeAttention
 from treadle.models.loading import LoadedModel
+from treadle.models.lora import Adapter
+from treadle.models.memory import is_out_of_memory, take_peak_bytes
+from treadle.models.startup_check import training_attention
 from treadle.orchestrator.trainer_api import MicroBatch, StepReply, StepRequest, TrainerInfo
+from treadle.trainer.checkpoint import CheckpointState, read_checkpoint, write_checkpoint
 from treadle.trainer.config import TrainerConfig
+from treadle.trainer.export import collect_weights, write_export, write_for_engine
 from treadle.trainer.head import head_chunks
-from treadle.trainer.objective import Objective, TargetTensors
-from treadle.trainer.optimizer import Optimizer, learning_rate
-
-CHECKPOINT_FORMAT = 1
+from treadle.trainer.layer_options import apply_layer_options
+from treadle.trainer.objective import Objective, Results, TargetTensors
+from treadle.trainer.optimizer import Optimizer, learning_rate, place_with_masters
+from treadle.trainer.ranks import Ranks
+from treadle.trainer.sharding import ShardedModel
+from treadle.trainer.throughput import Flops, matrix_rate
 
 Updating = Callable[[int], AbstractContextManager[object]]
 """Entered with the new version around each change of the weights. A shared engine pauses for it."""
 
 
-class _CheckpointState(msgspec.Struct):
-    format: int
-    step: int
+class NotFinite(RunError):
+    """Every rank raises it at the same point, so they stay in step."""
 
 
 class Trainer:
-    """Not thread-safe: one call at a time."""
+    """Not thread-safe: one call at a time. With several ranks, call rank 0's, while the others `follow`."""
 
-    def __init__(self, model: LoadedModel, config: TrainerConfig, *, max_steps: int, seq_len: int) -> None:
+    def __init__(
+        self,
+        model: LoadedModel,
+        config: TrainerConfig,
+        *,
+        max_steps: int,
+        seq_len: int,
+        seed: int = 0,
+        ranks: Ranks | None = None,
+    ) -> None:
+        """`model` should come from `read_model`, so that the fp32 weights are those of its folder, never rounded."""
         self.model = model
         self.last_step = 0
+        self.ranks = ranks or Ranks()
         self._config = config
         self._max_steps = max_steps
         self._seq_len = seq_len
-        self._optimizer = Optimizer(model.module, config.optim)
+        self._chunk_logits = config.model.head_chunk_logits or 1 << (27 if model.device.type == "cuda" else 24)
+        if config.model.lora:
+            model.adapter = Adapter.new(model.module, config.model.lora, seed)
+        apply_layer_options(model.module, config.model)
+        self._flops = Flops(model)
+        with self._explaining_memory():
+            self._peak_rate = 1e12 * (config.peak_tflops or 0) or matrix_rate(model.device, model.dtype)
+            self._attention = training_attention(model)
+            offload, is_alone = config.optim.offload, self.ranks.size == 1
+            self._sharded = None if is_alone else ShardedModel(model, self.ranks.size, offload=offload)
+            masters = place_with_masters(model, offload=offload) if is_alone else {}
+            self.optimizer = Optimizer(model.module, config.optim, masters)
         embedding = model.module.get_input_embeddings()
         # A tied head has already made the dense gradient, so the embedding need only add its few rows to it.
-        embedding.sparse = (
-            model.device.type == "cpu" and embedding.weight is model.module.get_output_embeddings().weight
-        )
+        is_tied = embedding.weight is model.module.get_output_embeddings().weight
+        embedding.sparse = is_tied and is_alone and not masters and model.device.type == "cpu"
+
+    def follow(self) -> NoReturn:
+        """Any other failure ends this rank, and torchrun then ends the rest."""
+        while True:
+            method, arguments = self.ranks.next_call()
+            with suppress(NotFinite):
+                getattr(self, method)(*arguments)
 
     def info(self) -> TrainerInfo:
         return TrainerInfo(
             step=self.last_step,
-            world_size=1,
+            world_size=self.ranks.size,
             micro_batch_tokens=self._config.tokens_per_pass(self._seq_len),
             shares_prefixes=self.model.shares_prefixes,
+            pair_cost=self._flops.pair_cost,
         )
 
     def step(self, request: StepRequest, updating: Updating = nullcontext) -> StepReply:
         """If it fails before the update, weights, optimizer and step count are as they were."""
         began = time.perf_counter()
         self._check(request)
+        self.ranks.announce("step", request)
         lr = learning_rate(self._config, request.step, self._max_steps)
         updated = bool(request.micro_batches)
         try:
-            objective = self.backward(request.micro_batches, request.counts)
-            grad_norm = self._optimizer.grad_norm() if updated else torch.zeros(())
-            metrics = {**objective.metrics(), "trainer/grad_norm": grad_norm.item(), "trainer/lr": lr}
-            if not grad_norm.isfinite():
-                raise RunError(
-                    f"the gradient of step {request.step} is not finite (norm {grad_norm.item()}, loss "
+            with self._explaining_memory():
+                results = self.backward(request.micro_batches, request.counts)
+            grad_norm = math.sqrt(sum(self.ranks.gather(self.optimizer.squared_norm()))) if updated else 0.0
+            metrics = {**results.metrics(request.counts), "trainer/grad_norm": grad_norm, "trainer/lr": lr}
+            if not math.isfinite(grad_norm):
+                raise NotFinite(
+                    f"the gradient of step {request.step} is not finite (norm {grad_norm}, loss "
                     f"{metrics['trainer/loss']:g}), so no update was made. Check the advantages, the loss and the lr"
                 )
             with updating(request.step):
                 if updated:
-                    self._optimizer.update(lr, grad_norm)
+                    self.optimizer.update(lr, grad_norm)
         finally:
-            self._optimizer.drop_gradients()
+            self.optimizer.drop_gradients()
         self.last_step = request.step
-        metrics["time/trainer"] = time.perf_counter() - began
-        logprobs, entropy = objective.logprobs.numpy(), objective.entropy.numpy()
+        metrics |= self._speed_and_memory(request.micro_batches, began)
+        logprobs, entropy = results.logprobs.numpy(), results.entropy.numpy()
         return StepReply(updated=updated, metrics=metrics, logprobs=logprobs, entropy=entropy)
 
-    def backward(self, micro_batches: list[MicroBatch], counts: TokenCounts) -> Objective:
-        """Adds the batch's gradient to the parameters' `grad`."""
+    def backward(self, micro_batches: list[MicroBatch], counts: TokenCounts) -> Results:
+        """Adds the batch's gradient to the optimizer's. Every rank calls it with the whole batch."""
         objective = Objective(self._config, counts)
-        for batch in micro_batches:
-            targets = TargetTensors.of(batch.targets, self.model.device)
-            hidden = self._hidden_states(batch.token_ids, batch.depths, batch.subtree_end)
-            # The graph is cut here, so that each chunk's logits are freed before the next chunk's are made.
-            cut = hidden.detach().requires_grad_()
-            for chunk in head_chunks(self.model, cut, targets.positions, self._config.model.head_chunk_logits):
-                torch.autograd.backward(objective.add(chunk, targets[chunk.targets]))
-                del chunk
-            torch.autograd.backward(hidden, cut.grad)
-        return objective
+        own = [self._pass(batch, objective) for batch in micro_batches[self.ranks.rank :: self.ranks.size]]
+        return Results.joined([results for a_round in zip(*self.ranks.gather(own), strict=True) for results in a_round])
+
+    def _pass(self, batch: MicroBatch, objective: Objective) -> Results:
+        targets = TargetTensors.of(batch.targets, self.model.device)
+        hidden = self._hidden_states(batch.token_ids, batch.depths, batch.subtree_end)
+        # The graph is cut here, so that each chunk's logits are freed before the next chunk's are made.
+        cut = hidden.detach().requires_grad_()
+        parts = []
+        for chunk in head_chunks(self.model, cut, targets.positions, self._chunk_logits):
+            loss, results = objective(chunk, targets[chunk.targets])
+            torch.autograd.backward(loss)
+            parts.append(results)
+            del chunk, loss
+        if self._sharded:
+            self._sharded.fill_missing_gradients()
+        torch.autograd.backward(hidden, torch.zeros_like(cut) if cut.grad is None else cut.grad)
+        return Results.joined(parts)
 
     @torch.no_grad()
     def score(self, token_ids: Ints, temperature: float) -> Scores:
@@ -103,35 +149,73 @@ class Trainer:
         if len(token_ids) < 2 or temperature <= 0:
             raise UsageError("scoring needs at least two tokens and a temperature above 0")
         self._check_token_ids(token_ids)
+        self.ranks.announce("score", token_ids, temperature)
         length = len(token_ids) - 1
         hidden = self._hidden_states(token_ids[:-1], np.arange(length), np.full(length, length))
         positions, targets = torch.arange(length, device=hidden.device), self._indices(token_ids[1:])
-        temperatures = hidden.new_full((length,), temperature)
-        logprobs = [hidden.new_zeros(1)]
-        for chunk in head_chunks(self.model, hidden, positions, self._config.model.head_chunk_logits):
+        temperatures = torch.full((length,), float(temperature), device=hidden.device)
+        logprobs = [temperatures.new_zeros(1)]
+        for chunk in head_chunks(self.model, hidden, positions, self._chunk_logits):
             logprobs.append(chunk.score(targets[chunk.targets], temperatures[chunk.targets])[0])
+        if self._sharded:
+            self._sharded.release()
         return Scores(logprobs=torch.cat(logprobs).cpu().numpy(), version=self.last_step)
 
+    def export(self, folder: Path) -> None:
+        """The fp32 weights, since rounding would undo most of what a small learning rate did."""
+        self.ranks.announce("export", folder)
+        if weights := collect_weights(self.model, self.optimizer.masters(), torch.float32, keep=self.ranks.rank == 0):
+            write_export(self.model, weights, folder)
+
+    def publish(self, folder: Path, untied: bool = False) -> None:
+        """What a separate engine needs: the weights as the trainer computes with them, or the adapter alone."""
+        self.ranks.announce("publish", folder, untied)
+        dtype = torch.float32 if self.model.adapter else self.model.dtype
+        if weights := collect_weights(self.model, self.optimizer.masters(), dtype, keep=self.ranks.rank == 0):
+            write_for_engine(self.model, weights, folder, untied=untied)
+
     def save_checkpoint(self, folder: Path) -> None:
-        self.model.save(folder / "model", with_tokenizer=False)
-        self._optimizer.save(folder / "optimizer.safetensors")
-        (folder / "state.json").write_bytes(to_json(_CheckpointState(CHECKPOINT_FORMAT, self.last_step)))
+        self.ranks.announce("save_checkpoint", folder)
+        state = CheckpointState(self.last_step, self._lora_settings())
+        write_checkpoint(folder, state, self.optimizer.state(), is_first_rank=self.ranks.rank == 0)
 
     def load_checkpoint(self, folder: Path) -> None:
+        """Every rank calls it, before any follows."""
+        self.last_step = read_checkpoint(folder, self._lora_settings(), self.optimizer.state())
+        self.optimizer.refresh_weights()
+
+    def _lora_settings(self) -> dict[str, Any] | None:
+        return self._config.model.lora.model_dump() if self._config.model.lora else None
+
+    def _speed_and_memory(self, micro_batches: list[MicroBatch], began: float) -> dict[str, float]:
+        if self.model.device.type != "cpu":
+            torch.accelerator.synchronize(self.model.device)
+        peak = max(self.ranks.gather(take_peak_bytes(self.model.device)))
+        seconds = time.perf_counter() - began
+        useful = [batch for batch in micro_batches if len(batch.targets.positions)]
+        return {
+            "time/trainer": seconds,
+            "trainer/tokens_per_second": sum(len(batch.token_ids) for batch in useful) / seconds,
+            "trainer/mfu": sum(map(self._flops.of, useful)) / (seconds * self._peak_rate * self.ranks.size),
+            "trainer/peak_memory_gib": peak / 2**30,
+        }
+
+    @contextmanager
+    def _explaining_memory(self) -> Iterator[None]:
         try:
-            state = from_json((folder / "state.json").read_bytes(), _CheckpointState)
-            if state.format > CHECKPOINT_FORMAT:
-                raise UsageError(f"the checkpoint {folder} has format {state.format}; it needs a newer Treadle")
-            self.model.load_weights(folder / "model")
-            self._optimizer.load(folder / "optimizer.safetensors")
-        except (OSError, KeyError, SafetensorError, msgspec.DecodeError) as error:
-            raise UsageError(f"cannot read the checkpoint {folder}: {error}") from error
-        self.last_step = state.step
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            remedies = "; ".join(self._config.memory_remedies(self._seq_len))
+            raise RunError(f"the trainer ran out of memory on {self.model.device}. To need less: {remedies}") from error
 
     def _hidden_states(self, token_ids: Ints, depths: np.ndarray, subtree_end: np.ndarray) -> Tensor:
         positions = self._indices(depths)
-        attend = TreeAttention(positions, self._indices(subtree_end)) if self.model.shares_prefixes else None
-        return self.model.hidden_states(self._indices(token_ids), positions, attend)
+        attend = self._attention(positions, self._indices(subtree_end)) if self.model.shares_prefixes else None
+        body = partial(self.model.hidden_states, self._indices(token_ids), positions, attend)
+        hidden: Tensor = self._sharded(body) if self._sharded else body()
+        return hidden
 
     def _indices(self, values: np.ndarray) -> Tensor:
         return torch.as_tensor(values, dtype=torch.long, device=self.model.device)
@@ -139,6 +223,8 @@ class Trainer:
     def _check(self, request: StepRequest) -> None:
         if request.step != self.last_step + 1 or request.step > self._max_steps:
             raise UsageError(f"asked for step {request.step} after step {self.last_step} of {self._max_steps}")
+        if len(request.micro_batches) % self.ranks.size:
+            raise UsageError(f"{self.ranks.size} ranks cannot share {len(request.micro_batches)} micro-batches equally")
         for name, count in msgspec.structs.asdict(request.counts).items():
             present = sum(np.count_nonzero(getattr(b.targets, f"{name}_weights")) for b in request.micro_batches)
             if present > count:

@@ -1,0 +1,33 @@
+"""What can be told about any model's decoder without knowing its family."""
+
+from typing import Any
+
+from torch import nn
+
+from treadle.core.errors import UsageError
+
+
+def decoder_layers(module: Any) -> nn.ModuleList:
+    count = module.config.get_text_config().num_hidden_layers
+    for part in module.get_decoder().modules():
+        if isinstance(part, nn.ModuleList) and len(part) == count:
+            return part
+    raise UsageError(f"cannot find the list of {count} decoder layers in {type(module).__name__}")
+
+
+def attention_windows(config: Any) -> list[int | None]:
+    """For each layer with attention, its sliding window, if it has one."""
+    if not getattr(config, "num_attention_heads", None):
+        return []
+    window = getattr(config, "sliding_window", None) or None
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    with_attention = ("full_attention", "sliding_attention", "chunked_attention")
+    return [window if kind == "sliding_attention" else None for kind in kinds if kind in with_attention]
+
+
+def head_shape(config: Any) -> tuple[int, int, int]:
+    """Query heads, key-value heads, and the size of each. All 0 for a model with no attention."""
+    if not (heads := getattr(config, "num_attention_heads", None)):
+        return 0, 0, 0
+    size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return heads, getattr(config, "num_key_value_heads", None) or heads, size

@@ -1,0 +1,100 @@
+"""LoRA through PEFT. The adapter goes into the model's own modules, so whatever runs them runs it too."""
+
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from treadle.core.errors import UsageError, require_extra
+from treadle.models.config import LoraConfig
+from treadle.models.layers import decoder_layers
+
+_PEFT_PREFIX = "base_model.model."
+
+
+def is_adapter(folder: str | Path) -> bool:
+    return (Path(folder) / "adapter_config.json").exists()
+
+
+class Adapter:
+    """Making one freezes `module` and adds the adapter's weights to it, in fp32."""
+
+    def __init__(self, module: Any, peft_config: Any) -> None:
+        self._config = peft_config
+        self._wrapped = _peft().get_peft_model(module, peft_config).eval()
+
+    @classmethod
+    def new(cls, module: Any, config: LoraConfig, seed: int) -> Self:
+        targets = _targets(module, config.target_modules)
+        settings = _peft().LoraConfig(r=config.rank, lora_alpha=config.alpha, target_modules=targets)
+        try:
+            with torch.random.fork_rng(devices=[]):
+                torch.manual_seed(seed)
+                return cls(module, settings)
+        except ValueError as error:
+            raise UsageError(f"--trainer.model.lora.target-modules: PEFT refuses these layers: {error}") from None
+
+    @classmethod
+    def read(cls, module: Any, folder: Path) -> Self:
+        """If the adapter does not fit, `module` is left without one."""
+        try:
+            adapter = cls(module, _peft().LoraConfig.from_pretrained(str(folder)))
+        except (ValueError, TypeError) as error:
+            raise UsageError(f"cannot load the adapter in {folder}: {error}") from None
+        try:
+            adapter.load(folder)
+        except UsageError:
+            adapter._wrapped.unload()
+            raise
+        return adapter
+
+    def load(self, folder: Path) -> None:
+        """Copies in the weights of an adapter like this one. If they do not fit, nothing is changed."""
+        peft = _peft()
+        try:
+            config = peft.LoraConfig.from_pretrained(str(folder))
+            weights = load_file(folder / "adapter_model.safetensors")
+        except (OSError, ValueError, TypeError, SafetensorError) as error:
+            raise UsageError(f"cannot load the adapter in {folder}: {error}") from None
+        ours = peft.get_peft_model_state_dict(self._wrapped, save_embedding_layers=False)
+        if _outline(config, weights) != _outline(self._config, ours):
+            raise UsageError(f"the adapter in {folder} does not fit: its rank, alpha or layers differ")
+        peft.set_peft_model_state_dict(self._wrapped, weights)
+
+    def save(self, folder: Path, weights: dict[str, Tensor]) -> None:
+        """Writes PEFT's layout. `weights` are the adapter's, by their names in the module."""
+        named = {_PEFT_PREFIX + name: weight for name, weight in weights.items()}
+        self._wrapped.save_pretrained(folder, state_dict=named, save_embedding_layers=False)
+
+    def merged(self) -> Any:
+        """Ends the adapter: its weights are added to the module's own."""
+        return self._wrapped.merge_and_unload()
+
+
+def _outline(config: Any, weights: dict[str, Tensor]) -> object:
+    return config.r, config.lora_alpha, config.use_rslora, {name: weight.shape for name, weight in weights.items()}
+
+
+def _targets(module: Any, wanted: list[str] | None) -> list[str]:
+    """Full names, because an image encoder's layers often end in the same ones."""
+    inside = {part for layer in decoder_layers(module) for part in layer.modules()}
+    linear = [name for name, part in module.named_modules() if part in inside and type(part) in (nn.Linear, Conv1D)]
+    kinds = {name: name.rpartition(".")[2] for name in linear}
+    if unknown := set(wanted or ()) - set(kinds.values()):
+        raise UsageError(
+            f"--trainer.model.lora.target-modules: the decoder's layers have no linear layer {min(unknown)}. "
+            f"Choose from: {', '.join(sorted(set(kinds.values())))}"
+        )
+    return [name for name, kind in kinds.items() if wanted is None or kind in wanted]
+
+
+def _peft() -> Any:
+    """Imported on first use, since it takes a second."""
+    require_extra("train", "peft", "LoRA")
+    import peft
+
+    return peft

@@ -1,0 +1,55 @@
+"""The trainer's part of a checkpoint. Each rank writes its own shards, and any number of ranks can read them."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from torch import Tensor, distributed
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
+
+from treadle.core.codec import from_json, to_json
+from treadle.core.errors import RunError, UsageError
+
+CHECKPOINT_FORMAT = 2
+
+warnings.filterwarnings("ignore", "torch.distributed is .* in a single process")
+
+
+class CheckpointState(msgspec.Struct):
+    step: int
+    lora: dict[str, Any] | None = None
+    """The same tensors would be another model under other settings."""
+    format: int = CHECKPOINT_FORMAT
+
+
+def write_checkpoint(folder: Path, state: CheckpointState, tensors: dict[str, Tensor], *, is_first_rank: bool) -> None:
+    try:
+        save(tensors, checkpoint_id=folder / "tensors", no_dist=not distributed.is_initialized())
+    except CheckpointException as error:
+        raise RunError(f"cannot write the checkpoint {folder}: {_cause(error)}") from None
+    if is_first_rank:
+        (folder / "state.json").write_bytes(to_json(state))
+
+
+def read_checkpoint(folder: Path, lora: dict[str, Any] | None, tensors: dict[str, Tensor]) -> int:
+    """Fills `tensors` in place, and returns the step."""
+    try:
+        state = from_json((folder / "state.json").read_bytes(), CheckpointState)
+        if state.format != CHECKPOINT_FORMAT:
+            raise UsageError(f"the checkpoint {folder} has format {state.format}, from another version of Treadle")
+        if state.lora != lora:
+            raise UsageError(f"--trainer.model.lora is {lora}, but the checkpoint {folder} has {state.lora}")
+        load(tensors, checkpoint_id=folder / "tensors", no_dist=not distributed.is_initialized())
+    except (OSError, msgspec.DecodeError) as error:
+        raise UsageError(f"cannot read the checkpoint {folder}: {error}") from error
+    except CheckpointException as error:
+        raise UsageError(f"cannot read the checkpoint {folder}: {_cause(error)}") from None
+    return state.step
+
+
+def _cause(error: CheckpointException) -> str:
+    cause, _ = next(iter(error.failures.values()))
+    return f"{type(cause).__name__}: {cause}"
