@@ -10,13 +10,14 @@ from treadle.core.errors import TreadleError, UsageError
 
 _COMMANDS = {
     "rl": ("rl", "Train a model by reinforcement learning."),
+    "sft": ("sft", "Fine-tune a model on conversations."),
     "eval": ("evaluate", "Evaluate a model on a taskset."),
     "serve": ("serve", "Serve an environment to evals and training runs."),
     "inference": ("inference", "Serve a model with the built-in engine."),
     "view": ("view", "Browse runs, from a curve down to one token."),
     "init": ("init", "Scaffold an installable environment."),
 }
-_ROLES = ("node", "orchestrator", "trainer")
+_ROLES = ("node", "orchestrator", "sft-driver", "trainer")
 """Started by a launcher, not by users."""
 
 
@@ -48,7 +49,7 @@ def _dispatch(argv: list[str]) -> None:
     elif name is None:
         raise UsageError(f"name a command\n{_usage()}")
     elif name in _COMMANDS or name in _ROLES:
-        module = _COMMANDS[name][0] if name in _COMMANDS else name
+        module = _COMMANDS[name][0] if name in _COMMANDS else name.replace("-", "_")
         import_module(f"treadle.cli.{module}").main(argv[1:])
     else:
         from treadle.core.config import suggest

@@ -77,10 +77,14 @@ def _as_turn(value: Any, role: str, column: str) -> list[Any]:
 
 
 def _read_tool(tool: Any) -> ToolSchema:
-    function = tool.get("function", tool) if isinstance(tool, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+    function: Any = tool.get("function", tool) if isinstance(tool, dict) else None
+    if not _is_named(function):
         raise ValueError(f"a tool is a function's schema with a name, got {tool!r:.80}")
     return {"type": "function", "function": {key: value for key, value in function.items() if key != "type"}}
+
+
+def _is_named(function: Any) -> bool:
+    return isinstance(function, dict) and isinstance(function.get("name"), str) and function["name"] != ""
 
 
 def _read_message(given: Any) -> Message:
@@ -107,8 +111,8 @@ def _is_parts(content: Any) -> bool:
 
 
 def _check_call(call: Any) -> Any:
-    function = call.get("function") if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+    function: Any = call.get("function") if isinstance(call, dict) else None
+    if not _is_named(function):
         raise ValueError(f'has a tool call that is not {{"function": {{"name": ..., "arguments": ...}}}}: {call!r:.80}')
     if json_object(function.get("arguments") or {}) is None:
         raise ValueError(f"calls {function['name']} with arguments that are not a JSON object")

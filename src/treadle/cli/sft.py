@@ -1,0 +1,45 @@
+"""`treadle sft`."""
+
+import signal
+import sys
+from pathlib import Path
+
+from treadle.cli.arguments import Invocation, parse_command
+from treadle.core.config import to_table, validate
+from treadle.core.config_files import dump_toml
+from treadle.core.plugins import require_importable
+from treadle.launch.sft_config import SFTRunConfig
+
+
+def main(argv: list[str]) -> None:
+    about = "Fine-tune a model on conversations. --resume-step N resumes from an earlier checkpoint."
+    invocation = parse_command(argv, SFTRunConfig, prog="treadle sft", about=about, short={"-v": "verbose"})
+    config = validate(SFTRunConfig, invocation.table)
+    require_importable(to_table(config))
+
+    from treadle.launch.launcher import dry_run, launch
+
+    if invocation.dry_run:
+        dry_run(config, None if invocation.resume else invocation.output)
+        print(dump_toml(to_table(config)), end="")
+        return
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if config.deployment.type != "kubernetes":  # There the data is on the cluster's volume, and the driver checks it.
+        _check_data(config, invocation)
+    label = f"sft-{Path(config.data.path).stem}"
+    launch(config, label, output=invocation.output, resume=invocation.resume, resume_step=invocation.resume_step)
+
+
+def _check_data(config: SFTRunConfig, invocation: Invocation) -> None:
+    """Before a model is loaded, a job is queued or anything in the run directory is changed."""
+    from treadle.cli.sft_driver import load_dataset
+    from treadle.monitor.directory import RunDirectory
+    from treadle.monitor.text import printable
+    from treadle.orchestrator.checkpoints import find_checkpoint
+    from treadle.sft.loop import read_state
+
+    dataset = load_dataset(config)
+    if invocation.resume:
+        read_state(find_checkpoint(RunDirectory.open(invocation.resume), invocation.resume_step), dataset)
+    for line in dataset.check():
+        print(printable(line), file=sys.stderr)
