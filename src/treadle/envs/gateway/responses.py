@@ -1,0 +1,242 @@
+"""OpenAI's Responses API."""
+
+import time
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+from treadle.core.messages import Message, text_of
+from treadle.envs.gateway.dialect import (
+    Answer,
+    Dialect,
+    Json,
+    Refusal,
+    Request,
+    assistant_message,
+    checked,
+    content_of,
+    event,
+    function_call,
+    function_tool,
+    image_part,
+    text_part,
+    unread,
+)
+from treadle.envs.gateway.openai_common import LABELS, Format, ToolChoice, openai_error, read_tool_choice
+
+_HOSTED = ("background", "conversation", "prompt")
+"""Each relies on something that is stored at OpenAI."""
+
+
+class _InputText(Struct, tag="input_text"):
+    text: str
+
+
+class _OutputText(Struct, tag="output_text"):
+    text: str
+
+
+class _Image(Struct, tag="input_image"):
+    image_url: str
+    detail: str | None = None
+
+
+_Content = str | list[_InputText | _OutputText | _Image]
+
+
+class _Message(Struct, tag="message"):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: _Content
+
+
+class _Thought(Struct):
+    text: str
+
+
+class _Reasoning(Struct, tag="reasoning"):
+    content: list[_Thought] | None = None
+
+
+class _Call(Struct, tag="function_call"):
+    call_id: str
+    name: str
+    arguments: str
+
+
+class _Result(Struct, tag="function_call_output"):
+    call_id: str
+    output: _Content
+
+
+_Item = _Message | _Reasoning | _Call | _Result
+
+
+class _Input(Struct):
+    input: list[_Item]
+
+
+class _Tool(Struct):
+    type: Literal["function"]
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
+class _TextOptions(Struct):
+    format: Format | None = None
+
+
+class _Body(Struct):
+    input: str | list[Json]
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    tools: list[_Tool] = []
+    tool_choice: ToolChoice = "auto"
+    max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
+    text: _TextOptions = field(default_factory=_TextOptions)
+    stream: bool = False
+
+
+class Responses(Dialect):
+    """It remembers its responses, since a request may refer to them by id."""
+
+    def __init__(self) -> None:
+        self._histories: dict[str, list[Json]] = {}
+        self._items: dict[str, Json] = {}
+
+    def read(self, body: Json) -> Request:
+        if hosted := [name for name in _HOSTED if body.get(name)]:
+            raise Refusal(f"{hosted[0]} is not supported here", code="unsupported_parameter")
+        given = checked(body, _Body)
+        system = [{"role": "system", "content": given.instructions}] if given.instructions else []
+        return Request(
+            messages=system + _read_items(checked({"input": self._history(given)}, _Input).input),
+            tools=[function_tool(tool.name, tool.description, tool.parameters) for tool in given.tools],
+            tool_choice=read_tool_choice(given.tool_choice),
+            max_tokens=given.max_output_tokens,
+            json_schema=given.text.format.wanted if given.text.format else None,
+            stream=given.stream,
+            ignored=unread(body, _Body, LABELS) + (["strict"] if any(tool.strict for tool in given.tools) else []),
+        )
+
+    def write(self, body: Json, answer: Answer) -> Json:
+        response_id, was_cut = f"resp_{answer.id}", answer.finish_reason == "length"
+        status = "incomplete" if was_cut else "completed"
+        output = [{**item, "status": status} for item in _write_items(answer)]
+        self._histories[response_id] = self._history(checked(body, _Body)) + output
+        self._items |= {item["id"]: item for item in output}
+        read, written = answer.usage.prompt_tokens, answer.usage.completion_tokens
+        return {
+            "id": response_id,
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": answer.model,
+            "status": status,
+            "error": None,
+            "incomplete_details": {"reason": "max_output_tokens"} if was_cut else None,
+            "output": output,
+            "parallel_tool_calls": True,
+            "tool_choice": body.get("tool_choice", "auto"),
+            "tools": body.get("tools", []),
+            "usage": {
+                "input_tokens": read,
+                "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+                "output_tokens": written,
+                "output_tokens_details": {"reasoning_tokens": 0},
+                "total_tokens": read + written,
+            },
+        }
+
+    def stream(self, body: Json, response: Json) -> Iterator[bytes]:
+        begun = {**response, "status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+        steps = [("created", {"response": begun}), ("in_progress", {"response": begun})]
+        for index, item in enumerate(response["output"]):
+            steps += [(kind, {"output_index": index, **data}) for kind, data in _item_steps(item)]
+        steps.append((response["status"], {"response": response}))
+        for number, (kind, data) in enumerate(steps):
+            yield event({"type": f"response.{kind}", "sequence_number": number, **data})
+
+    def error(self, refusal: Refusal) -> Json:
+        return openai_error(refusal)
+
+    def _history(self, given: _Body) -> list[Json]:
+        previous = given.previous_response_id
+        if previous is not None and previous not in self._histories:
+            raise Refusal(f"there is no response with the id {previous!r}", code="previous_response_not_found")
+        items = [{"role": "user", "content": given.input}] if isinstance(given.input, str) else given.input
+        return (self._histories[previous] if previous else []) + [self._in_full(item) for item in items]
+
+    def _in_full(self, item: Json) -> Json:
+        kind = item.get("type") or ("item_reference" if "id" in item and "role" not in item else "message")
+        if kind != "item_reference":
+            return {**item, "type": kind}
+        if (known := self._items.get(str(item.get("id")))) is None:
+            raise Refusal(f"there is no item with the id {item.get('id')!r}")
+        return known
+
+
+def _read_items(items: list[_Item]) -> list[Message]:
+    """One reply is several items here: its reasoning, then its text, then its calls."""
+    messages: list[Message] = []
+    for previous, item in zip([None, *items], items, strict=False):
+        if isinstance(item, _Result):
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _read_content(item.output)})
+        elif isinstance(item, _Message) and item.role != "assistant":
+            messages.append({"role": item.role, "content": _read_content(item.content)})
+        else:
+            messages.append(_extended(messages.pop() if _is_same_reply(previous, item) else {}, item))
+    return messages
+
+
+def _is_same_reply(previous: _Item | None, item: _Item) -> bool:
+    if isinstance(previous, _Message):
+        return previous.role == "assistant" and isinstance(item, _Call)
+    return isinstance(previous, _Reasoning | _Call)
+
+
+def _extended(reply: Message, item: _Message | _Reasoning | _Call) -> Message:
+    text, reasoning, calls = text_of(reply), reply.get("reasoning_content", ""), reply.get("tool_calls", [])
+    if isinstance(item, _Message):
+        text += text_of({"content": _read_content(item.content)})
+    elif isinstance(item, _Reasoning):
+        reasoning += "".join(thought.text for thought in item.content or [])
+    else:
+        calls = [*calls, function_call(item.call_id, item.name, item.arguments)]
+    return assistant_message(text, reasoning, calls)
+
+
+def _read_content(content: _Content) -> str | list[Json]:
+    if isinstance(content, str):
+        return content
+    return content_of(
+        [image_part(p.image_url, p.detail) if isinstance(p, _Image) else text_part(p.text) for p in content]
+    )
+
+
+def _write_items(answer: Answer) -> Iterator[Json]:
+    if answer.reasoning:
+        thought = {"type": "reasoning_text", "text": answer.reasoning}
+        yield {"type": "reasoning", "id": f"rs_{answer.id}", "summary": [], "content": [thought]}
+    if answer.text or not answer.calls:
+        text = {"type": "output_text", "text": answer.text, "annotations": []}
+        yield {"type": "message", "id": f"msg_{answer.id}", "role": "assistant", "content": [text]}
+    for index, call in enumerate(answer.calls):
+        yield {"type": "function_call", "id": f"fc_{answer.id}_{index}", "call_id": call["id"], **call["function"]}
+
+
+def _item_steps(item: Json) -> Iterator[tuple[str, Json]]:
+    is_call, about = item["type"] == "function_call", {"item_id": item["id"]}
+    empty: Json = {"arguments": ""} if is_call else {"content": []}
+    yield "output_item.added", {"item": {**item, **empty, "status": "in_progress"}}
+    if is_call:
+        yield "function_call_arguments.delta", {**about, "delta": item["arguments"]}
+        yield "function_call_arguments.done", {**about, "name": item["name"], "arguments": item["arguments"]}
+    else:
+        [part], about = item["content"], {**about, "content_index": 0}
+        yield "content_part.added", {**about, "part": {**part, "text": ""}}
+        yield f"{part['type']}.delta", {**about, "delta": part["text"], "logprobs": []}
+        yield f"{part['type']}.done", {**about, "text": part["text"], "logprobs": []}
+        yield "content_part.done", {**about, "part": part}
+    yield "output_item.done", {"item": item}

@@ -1,0 +1,94 @@
+"""The `program` harness: any command is the agent, and the gateway is its model."""
+
+import asyncio
+import json
+import math
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import Field
+
+from treadle.core.errors import TreadleError
+from treadle.core.messages import Message, text_of
+from treadle.envs.config import HarnessConfig
+from treadle.envs.harness import Harness
+from treadle.envs.runtimes.base import Completed, Runtime
+
+if TYPE_CHECKING:
+    from treadle.envs.conversation import Conversation
+
+_SHOWN_CHARACTERS = 4000
+_LONGEST_PATH = 255
+
+
+class ProgramError(TreadleError):
+    """The agent program crashed, or never used its model."""
+
+
+class ProgramHarness(Harness):
+    """Runs the command once for each turn of the user's, in one work folder."""
+
+    class Config(HarnessConfig):
+        id: str = "program"
+        """What drives the model. `program` runs a command, which gets the prompt on stdin."""
+        command: list[str] = Field(min_length=1)
+        """The program and its arguments, such as ["python", "agent.py"]."""
+        env: dict[str, str] = Field(default_factory=dict)
+        """More environment variables for it. They are saved with the config, so no secret belongs here."""
+
+    needs_runtime = True
+
+    async def answer(self, conversation: "Conversation") -> None:
+        from treadle.envs.gateway.server import Gateway
+
+        # The program decides what the model sees, so the turn reaches the trace only through its requests.
+        turn, conversation.messages = conversation.messages, []
+        trace, runtime, gateway = conversation.trace, await conversation.runtime(), Gateway(conversation)
+        command, turns_before = await _with_files_copied(self.config.command, runtime), trace.num_turns
+        async with gateway.listening() as socket_path:
+            env = self.config.env | gateway.variables(await runtime.expose(socket_path))
+            ended = await _unless(gateway.over, runtime.run(command, stdin=_as_input(turn), env=env, timeout=math.inf))
+        if gateway.failure:
+            raise gateway.failure
+        if ended is None:
+            return
+        stdout, stderr = (text.replace(gateway.key, "[key]") for text in (ended.stdout, ended.stderr))
+        trace.info["stdout"] = stdout
+        if trace.stop_reason is not None:  # Many programs take a reply that was cut for a reason to crash.
+            return
+        said = (stderr.strip() or stdout.strip() or "it printed nothing")[-_SHOWN_CHARACTERS:]
+        if ended.status != 0:
+            raise ProgramError(f"{command[0]} exited with status {ended.status}: {said}")
+        if trace.num_turns == turns_before:
+            raise ProgramError(f"{command[0]} got no reply from OPENAI_BASE_URL or ANTHROPIC_BASE_URL: {said}")
+
+
+def _as_input(turn: list[Message]) -> str:
+    """Plain text where that loses nothing, and otherwise the messages as JSON."""
+    is_plain = all(m["role"] in ("system", "developer", "user") and isinstance(m.get("content"), str) for m in turn)
+    return "\n\n".join(map(text_of, turn)) if is_plain else json.dumps(turn)
+
+
+async def _with_files_copied(command: list[str], runtime: Runtime) -> list[str]:
+    """Copies in each file, such as the script, that an argument names and that the runtime cannot see."""
+    words = list(command)
+    for index, word in enumerate(command[1:], 1):
+        if len(word.encode()) > _LONGEST_PATH or not (path := Path(word)).is_file():
+            continue
+        if (await runtime.run(["test", "-e", word])).status != 0:
+            words[index] = f".program/{index}/{path.name}"
+            await runtime.put(words[index], path.read_bytes())
+    return words
+
+
+async def _unless(stop: asyncio.Event, run: Coroutine[Any, Any, Completed]) -> Completed | None:
+    """None if `stop` is set first. Either way, the command is gone when this returns."""
+    running, stopping = asyncio.create_task(run), asyncio.create_task(stop.wait())
+    try:
+        await asyncio.wait([running, stopping], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        running.cancel()
+        stopping.cancel()
+        await asyncio.wait([running])
+    return None if running.cancelled() else running.result()

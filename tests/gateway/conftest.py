@@ -1,0 +1,56 @@
+from contextlib import asynccontextmanager
+
+import aiohttp
+import pytest
+
+from tests.support.envs import Echo, request, runner_for
+from treadle.envs.gateway.server import Gateway
+from treadle.envs.harness import Harness
+
+
+class Line:
+    """A test's connection to one run's gateway."""
+
+    def __init__(self, gateway, session, trace):
+        self.gateway, self.session, self.trace = gateway, session, trace
+
+    async def send(self, path, body=None, *, method="POST", **options):
+        options = {"headers": {"Authorization": f"Bearer {self.gateway.key}"}, "json": body, **options}
+        async with self.session.request(method, f"http://localhost{path}", **options) as response:
+            is_json = response.content_type == "application/json"
+            return response.status, await (response.json() if is_json else response.text())
+
+    async def post(self, path, **body):
+        status, answer = await self.send(path, body)
+        assert status == 200, answer
+        return answer
+
+
+@asynccontextmanager
+async def _line_to(conversation):
+    gateway, conversation.messages = Gateway(conversation), []
+    async with (
+        gateway.listening() as path,
+        aiohttp.ClientSession(connector=aiohttp.UnixConnector(str(path))) as session,
+    ):
+        yield Line(gateway, session, conversation.trace)
+
+
+@pytest.fixture
+def play_as_program():
+    """Plays episodes in which `program(line)` stands where a process would, and returns them."""
+
+    async def play(program, function=None, *, taskset=Echo, agent=None, **asked):
+        class InProcess(Harness):
+            async def answer(self, conversation):
+                async with _line_to(conversation) as line:
+                    await program(line)
+                assert line.gateway.failure is None
+
+        async with runner_for(taskset, function, agent={"harness": {"id": InProcess}, **(agent or {})}) as runner:
+            episodes = await runner.run(request(**asked))
+        for episode in episodes:
+            assert episode.failure is None, episode.failure.traceback
+        return episodes
+
+    return play
