@@ -26,6 +26,7 @@ class RoleArgs:
     checkpoint: Path | None = None
     port: int | None = None
     engine_port: int | None = None
+    host: str = "127.0.0.1"
 
 
 def load_role(argv: list[str]) -> tuple[RunConfig, RoleArgs]:
@@ -39,6 +40,7 @@ def load_role(argv: list[str]) -> tuple[RunConfig, RoleArgs]:
     parser.add_argument("--engine-host")
     parser.add_argument("--port", type=int)
     parser.add_argument("--engine-port", type=int)
+    parser.add_argument("--host", default=RoleArgs.host)
     given = parser.parse_args(argv)
     config = validate(RunConfig, read_toml(given.config))
     setup_logging(config.verbose)
@@ -46,7 +48,7 @@ def load_role(argv: list[str]) -> tuple[RunConfig, RoleArgs]:
     config.inference.host = given.engine_host or config.inference.host
     if given.latest_checkpoint_of and (latest := find_checkpoint(RunDirectory(given.latest_checkpoint_of), None)):
         given.checkpoint = latest / "trainer"
-    return config, RoleArgs(given.run_dir, given.checkpoint, given.port, given.engine_port)
+    return config, RoleArgs(given.run_dir, given.checkpoint, given.port, given.engine_port, given.host)
 
 
 def _end_with_torchrun() -> None:

@@ -33,7 +33,7 @@ def _build_trainer(config: RunConfig, args: RoleArgs) -> "Trainer":
     from treadle.trainer.server import check_host
     from treadle.trainer.trainer import Trainer
 
-    check_host(args.host or "127.0.0.1")
+    check_host(args.host)
     if pick_device(config.model.device).type == "cpu":
         keep_freed_memory()
     ranks = Ranks()
@@ -71,7 +71,7 @@ async def _serve(trainer: "Trainer", config: RunConfig, args: RoleArgs) -> None:
                 stepping = partial(engine.updating, free_cache=True)
         untied = config.inference.backend != "builtin"
         service = serve_trainer(
-            trainer, args.port or 0, updating, stepping=stepping, host=args.host or "127.0.0.1", publish_untied=untied
+            trainer, args.port or 0, updating, stepping=stepping, host=args.host, publish_untied=untied
         )
         url = await stack.enter_async_context(service)
         logger.info("the trainer is at step %d, at %s", trainer.last_step, url)
