@@ -1,10 +1,6 @@
 """The command line that a launcher gives the orchestrator and the trainer."""
 
 import argparse
-import ctypes
-import os
-import signal
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,8 +10,6 @@ from treadle.core.processes import setup_logging
 from treadle.launch.config import RunConfig
 from treadle.monitor.directory import RunDirectory
 from treadle.orchestrator.checkpoints import find_checkpoint
-
-_PR_SET_PDEATHSIG = 1
 
 
 @dataclass
@@ -44,14 +38,7 @@ def load_role(argv: list[str]) -> tuple[RunConfig, RoleArgs]:
     given = parser.parse_args(argv)
     config = validate(RunConfig, read_toml(given.config))
     setup_logging(config.verbose)
-    _end_with_torchrun()
     config.inference.host = given.engine_host or config.inference.host
     if given.latest_checkpoint_of and (latest := find_checkpoint(RunDirectory(given.latest_checkpoint_of), None)):
         given.checkpoint = latest / "trainer"
     return config, RoleArgs(given.run_dir, given.checkpoint, given.port, given.engine_port, given.host)
-
-
-def _end_with_torchrun() -> None:
-    """torchrun puts each rank in a session of its own, where a launcher that kills torchrun's group would miss it."""
-    if "TORCHELASTIC_RUN_ID" in os.environ and sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from copy import deepcopy
 
+from treadle.bridges.config import EnvOrLegacy
 from treadle.core.config import ConfigError, Location, Table, to_table, validate
 from treadle.core.plugins import require_importable
 from treadle.envs.config import type_env
@@ -18,13 +19,10 @@ def resolve_run_config(table: Table) -> RunConfig:
         table["orchestrator"] = modernise(table["orchestrator"])
     problems: list[tuple[Location, str]] = []
     for at, source in _sources_served_here(table):
-        if source.get("legacy") not in (None, "None"):
-            problems.append(((*at, "legacy"), "Treadle cannot serve a classic verifiers environment; use env"))
-        elif isinstance(source.get("env"), dict) and source["env"]:
-            try:
-                source["env"] = to_table(type_env(source["env"], (*at, "env")))
-            except ConfigError as error:
-                problems += error.problems
+        try:
+            _resolve_source(source, at)
+        except ConfigError as error:
+            problems += error.problems
     try:
         config = validate(RunConfig, table)
     except ConfigError as error:
@@ -38,15 +36,25 @@ def resolve_run_config(table: Table) -> RunConfig:
     return config
 
 
+def _resolve_source(source: Table, at: Location) -> None:
+    if isinstance(source.get("legacy"), dict):
+        blocks = {key: source[key] for key in ("env", "legacy") if key in source}
+        source |= to_table(validate(EnvOrLegacy, blocks, at))
+    elif isinstance(source.get("env"), dict) and source["env"]:
+        source["env"] = to_table(type_env(source["env"], (*at, "env")))
+
+
 def _sources_served_here(table: Table) -> Iterator[tuple[Location, Table]]:
-    """A source whose server is managed elsewhere is left out: its plugin need not be installed here."""
-    elsewhere = _get(table, "orchestrator", "env_server_addresses")
+    """A source that is managed elsewhere, or has its own image, is left out: its plugin need not be installed here."""
+    listed = _get(table, "orchestrator", "env_server_addresses")
+    elsewhere = set(listed) if isinstance(listed, dict) else set()
+    pods = _get(table, "deployment", "kubernetes", "sources")
+    if isinstance(pods, dict) and _get(table, "deployment", "type") == "kubernetes":
+        elsewhere |= {key for key, pod in pods.items() if _get(pod, "image") not in (None, "None")}
     for split in ("train", "eval"):
         sources = _get(table, "orchestrator", split, "source")
         for index, source in enumerate(sources if isinstance(sources, list) else []):
-            if isinstance(source, dict) and not (
-                isinstance(elsewhere, dict) and f"{split}/{_name(source)}" in elsewhere
-            ):
+            if isinstance(source, dict) and f"{split}/{_name(source)}" not in elsewhere:
                 yield ("orchestrator", split, "source", index), source
 
 
