@@ -27,7 +27,7 @@ class WeightSync:
         self._startup_gap = 0.0
 
     async def start(self, version: int) -> None:
-        if version:
+        if version or (await self._setup.engine.info()).version:  # An engine can outlive an earlier attempt.
             await self._send(version)
         await self._require_version(version)
         if check := self._setup.config.logprob_check:
