@@ -40,7 +40,7 @@ def main(argv: list[str]) -> None:
     )
     if invocation.resume_step is not None:
         raise UsageError("--resume-step is for training runs; an eval has no steps")
-    config = _validate(invocation.table)
+    config = validate(EvalConfig, invocation.table)
     if invocation.dry_run:
         if invocation.output and not invocation.resume:
             _directory(config, invocation).write_config(to_table(config))
@@ -57,7 +57,7 @@ def main(argv: list[str]) -> None:
 
 
 async def evaluate(
-    taskset: "str | os.PathLike[str] | type[Taskset] | Taskset",
+    taskset: "str | os.PathLike[str] | type[Taskset] | Taskset | None",
     model: "str | os.PathLike[str] | ModelFunction",
     *,
     output_dir: str | os.PathLike[str] | None = None,
@@ -67,7 +67,7 @@ async def evaluate(
     """Evaluates `model`, a name or a function of the messages, and returns the run. Raises instead of exiting.
 
     `config` takes the keys of `treadle eval`, nested as in `sampling={"temperature": 0}` or dotted as in
-    `**{"env.taskset.size": 5}`.
+    `**{"env.taskset.size": 5}`. With `legacy={"id": ...}`, `taskset` is None.
     """
     from treadle.envs.taskset import Taskset
     from treadle.monitor.directory import RunDirectory
@@ -78,9 +78,11 @@ async def evaluate(
     invocation.check_launch_flags()
     stored = read_toml(RunDirectory.open(invocation.resume).config) if invocation.resume else {}
     given = _keyword_table(config)
-    block = _instance_block(taskset, given) if isinstance(taskset, Taskset) else {"id": _name_of(taskset)}
-    table = merge(merge(stored, given), {"model": _name_of(model), "env": {"taskset": block}})
-    evaluation = _prepare(_validate(table), invocation, model if callable(model) else None)
+    table = merge(merge(stored, given), {"model": _name_of(model)})
+    if taskset is not None:
+        block = _instance_block(taskset, given) if isinstance(taskset, Taskset) else {"id": _name_of(taskset)}
+        table = merge(table, {"env": {"taskset": block}})
+    evaluation = _prepare(validate(EvalConfig, table), invocation, model if callable(model) else None)
     await evaluation.run()
     return load_run(evaluation.directory.path)
 
@@ -92,7 +94,7 @@ def _prepare(config: EvalConfig, invocation: Invocation, function: "ModelFunctio
 
     has_endpoint = config.client.base_url is not None
     if function is None and not has_endpoint and ":" in config.model and not Path(config.model).exists():
-        function = _import_function(config.model)
+        function = import_function(config.model)
     if config.server:
         if function is not None:
             raise UsageError("a model that is a function lives in this process, so it cannot be used with --server")
@@ -107,11 +109,6 @@ def _prepare(config: EvalConfig, invocation: Invocation, function: "ModelFunctio
     return evaluation
 
 
-def _validate(table: Table) -> EvalConfig:
-    # With the block in place, the error for a missing taskset lists the ones to choose from.
-    return validate(EvalConfig, merge({"env": {"taskset": {}}}, table))
-
-
 def _directory(config: EvalConfig, invocation: Invocation) -> "RunDirectory":
     from treadle.monitor.directory import RunDirectory
 
@@ -121,7 +118,7 @@ def _directory(config: EvalConfig, invocation: Invocation) -> "RunDirectory":
     return RunDirectory.create(invocation.output, label)
 
 
-def _import_function(model: str) -> "ModelFunction":
+def import_function(model: str) -> "ModelFunction":
     try:
         function: ModelFunction = import_object(model)
     except UsageError as error:

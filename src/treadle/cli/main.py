@@ -14,6 +14,7 @@ _COMMANDS = {
     "eval": ("evaluate", "Evaluate a model on a taskset."),
     "serve": ("serve", "Serve an environment to evals and training runs."),
     "inference": ("inference", "Serve a model with the built-in engine."),
+    "gepa": ("gepa", "Optimise a taskset's system prompt."),
     "view": ("view", "Browse runs, from a curve down to one token."),
     "init": ("init", "Scaffold an installable environment."),
 }

@@ -2,16 +2,14 @@
 
 from pydantic import Field
 
+from treadle.bridges.config import EnvOrLegacy
 from treadle.cli.arguments import parse_command
-from treadle.core.config import Config, to_table, validate
+from treadle.core.config import to_table, validate
 from treadle.core.config_files import dump_toml
-from treadle.envs.config import EnvBlock
 from treadle.serve.config import ServeConfig
 
 
-class ServeCommandConfig(Config):
-    env: EnvBlock
-    """What runs."""
+class ServeCommandConfig(EnvOrLegacy):
     serve: ServeConfig = Field(default_factory=ServeConfig)
     """How it is hosted."""
     verbose: bool = False
@@ -28,7 +26,7 @@ def main(argv: list[str]) -> None:
         positional="env.taskset.id",
         launch_flags=False,
     )
-    config = validate(ServeCommandConfig, {"env": {}, **invocation.table})
+    config = validate(ServeCommandConfig, invocation.table)
     if invocation.dry_run:
         print(dump_toml(to_table(config)), end="")
         return

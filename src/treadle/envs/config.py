@@ -10,6 +10,7 @@ from treadle.clients.config import ClientConfig, SamplingConfig
 from treadle.core.config import Config, ConfigError, Location, Table, problems_of
 from treadle.core.errors import UsageError
 from treadle.core.plugins import PluginKind, id_of
+from treadle.envs.prompts import read_prompt
 from treadle.envs.runtimes.config import RUNTIMES, IsolatedConfig, RuntimeConfig
 
 TASKSETS = PluginKind(
@@ -80,11 +81,31 @@ class McpServerConfig(Config):
         return self
 
 
-class TasksetConfig(Config):
+class SystemPromptConfig(Config):
+    system_prompt_override: str | None = None
+    """Replaces every task's system prompt. Empty text removes it."""
+    system_prompt_file: str | None = None
+    """A UTF-8 file to read system_prompt_override from, such as the one that `treadle gepa` writes."""
+
+    @model_validator(mode="after")
+    def _read_prompt_file(self) -> Self:
+        """The text takes the file's place, so the resolved config repeats the run on any machine."""
+        if self.system_prompt_file is not None:
+            if self.system_prompt_override is not None:
+                raise ValueError("has both system_prompt_override and system_prompt_file; set one of them to None")
+            self.system_prompt_override, self.system_prompt_file = read_prompt(self.system_prompt_file), None
+        return self
+
+
+class TasksetConfig(SystemPromptConfig):
     id: str = ""
     """A built-in or installed taskset, package.module:Name, or path/to/file.py[:Name]."""
     mcp_servers: dict[str, McpServerConfig] = Field(default_factory=dict)
     """MCP servers, by name, whose tools join the taskset's own."""
+
+    @property
+    def display_name(self) -> str:
+        return self.id
 
 
 class HarnessConfig(Config):
@@ -264,4 +285,4 @@ def type_env(table: Table, at: Location = ("env",)) -> EnvConfig:
 
 
 def env_name(config: EnvConfig) -> str:
-    return f"{config.id}+{config.taskset.id}" if config.id else config.taskset.id
+    return f"{config.id}+{config.taskset.id}" if config.id else config.taskset.display_name

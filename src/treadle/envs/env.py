@@ -23,6 +23,11 @@ class Env:
     def __init__(self, config: EnvConfig) -> None:
         self.config: Any = config
 
+    @property
+    def agent_names(self) -> list[str]:
+        """The names that its traces carry."""
+        return list(self.config.agents)
+
     async def run(self, task: Task, agents: "Agents") -> None:
         """Plays one episode. Every run of an agent becomes one of its traces, so there is nothing to return."""
         raise NotImplementedError

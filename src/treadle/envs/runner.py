@@ -116,7 +116,7 @@ class EnvRunner:
         for agent in self._rules.runtime_users:
             await startup.call("starting a runtime", self._try_runtime, agent=agent)
         group_scored = bool(self._rules.group_rewards)
-        self.info = EnvInfo(env_name(config), self._tasks.count, fingerprint, group_scored, list(config.agents))
+        self.info = EnvInfo(env_name(config), self._tasks.count, fingerprint, group_scored, self._env.agent_names)
 
     async def _try_runtime(self, agent: str) -> None:
         """So that a missing bubblewrap or image stops the run at once, instead of failing every episode."""

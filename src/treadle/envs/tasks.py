@@ -7,6 +7,7 @@ from typing import Any
 from treadle.core.errors import UsageError
 from treadle.core.seeds import derive_seed
 from treadle.core.task import Task, task_hash
+from treadle.envs.prompts import with_system_prompt
 from treadle.envs.taskset import Taskset
 
 ENDLESS_ADVICE = "An endless taskset defines task(self, idx) instead of load()."
@@ -18,7 +19,10 @@ class TaskSource:
 
     def __init__(self, taskset: Taskset, max_loaded: int) -> None:
         self._name = name = type(taskset).__name__
+        self._config = getattr(taskset, "config", None)
         is_finite, is_endless = type(taskset).load is not Taskset.load, type(taskset).task is not Taskset.task
+        if taskset.is_endless is not None:
+            is_finite, is_endless = not taskset.is_endless, taskset.is_endless
         if is_finite == is_endless:
             raise UsageError(f"{name} must define exactly one of load(self) and, if it is endless, task(self, idx)")
         if is_endless:
@@ -36,7 +40,9 @@ class TaskSource:
         task = self._build(idx)
         if not isinstance(task, Task):
             raise UsageError(f"{self._name} gave a {type(task).__name__} as task {idx}; it must be a treadle.Task")
-        return task.model_copy(update={"idx": idx}, deep=True)
+        task = task.model_copy(update={"idx": idx}, deep=True)
+        override = getattr(self._config, "system_prompt_override", None)
+        return task if override is None else with_system_prompt(task, override)
 
     def fingerprint(self) -> str:
         last = 2 if self.count is None else self.count - 1

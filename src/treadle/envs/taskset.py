@@ -20,6 +20,8 @@ class Taskset:
     Config: ClassVar[Any] = TasksetConfig
     env: ClassVar[Any] = None
     """The `Env` class, or its id, that plays these tasks unless the config names another."""
+    is_endless: bool | None = None
+    """Chooses between `load` and `task`, for a taskset that defines both because it can be either."""
 
     def __init__(self, config: TasksetConfig | None = None) -> None:
         self.config: Any = self.Config() if config is None else config

@@ -5,13 +5,13 @@ from typing import ClassVar
 
 from pydantic import Field
 
+from treadle.bridges.config import EnvOrLegacy
 from treadle.clients.config import ClientConfig, SamplingConfig
-from treadle.core.config import Config
-from treadle.envs.config import EnvBlock
 from treadle.serve.config import ServeConfig
 
 
-class EvalConfig(Config):
+class EvalConfig(EnvOrLegacy):
+    legacy_split: ClassVar[str] = "eval"
     aliases: ClassVar[Mapping[str, str]] = {"num_examples": "num_tasks", "rollouts_per_example": "num_rollouts"}
     misplaced: ClassVar[Mapping[str, str]] = {
         "base_url": "is --client.base-url",
@@ -47,8 +47,6 @@ class EvalConfig(Config):
     """The model's endpoint. Without a base_url, the model runs in the built-in engine."""
     sampling: SamplingConfig = Field(default_factory=SamplingConfig)
     """How replies are sampled."""
-    env: EnvBlock
-    """What runs."""
     serve: ServeConfig = Field(default_factory=ServeConfig)
     """How the env is hosted under --server."""
 

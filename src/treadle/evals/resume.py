@@ -26,6 +26,7 @@ from treadle.monitor.records import read_episodes, replacing
 _MAY_CHANGE = (
     *("num_tasks", "num_rollouts", "pass_threshold", "max_concurrent", "server", "serve.*", "rich", "verbose"),
     *("client.*", "env.*.client.*", "env.timeout.*", "env.retries.*", "env.max_concurrent_agents"),
+    *("*.stall_timeout", "*.stop_timeout"),
 )
 _OBJECT_ADDRESS = re.compile(r"^(<in-process>:.*)@[0-9a-f]+$")
 
@@ -48,7 +49,7 @@ def require_same_settings(run: RunDirectory, table: Table) -> None:
 
 async def require_same_tasks(run: RunDirectory, env: EnvConfig) -> None:
     """Compares the task of every scored episode with the task that has its index today."""
-    async with _loaded_tasks(env) as tasks:
+    async with loaded_tasks(env) as tasks:
         for episode in read_episodes(run.traces):
             is_gone = tasks.count is not None and episode.task_idx >= tasks.count
             if not episode.failure and (is_gone or episode.task_hash != task_hash(tasks[episode.task_idx])):
@@ -81,7 +82,7 @@ def keep_scored_episodes(run: RunDirectory, plan: Plan) -> Slots:
 
 
 @asynccontextmanager
-async def _loaded_tasks(env: EnvConfig) -> AsyncIterator[TaskSource]:
+async def loaded_tasks(env: EnvConfig) -> AsyncIterator[TaskSource]:
     async with AsyncExitStack() as stack:
         watchdog = Watchdog()
         watchdog.start()

@@ -70,7 +70,11 @@ class _Planner:
             listens, host = (EVERYWHERE, site.host_of(machine)) if site.isolates_servers else (LOOPBACK, LOOPBACK)
             self.plan.env_addresses[key] = f"tcp://{host}:{port}"
             stem = f"envs/{split}/{file_name(source.resolved_name)}"
-            what = {"legacy": source.legacy} if source.legacy else {"env": source.env}
+            what = {"env": source.env}
+            if source.legacy:
+                extra = {"max_seq_len": config.seq_len, **source.legacy.get("extra_env_kwargs", {})}
+                rows = source.legacy.get("split") or split
+                what["legacy"] = {**source.legacy, "extra_env_kwargs": extra, "split": rows}
             serve = {**to_table(source.serve), "address": f"tcp://{listens}:{port}"}
             file = self.add_file(f"{stem}.toml", {**what, "serve": serve})
             command = site.treadle("serve", "@", file, *(["--verbose"] if config.verbose else []))

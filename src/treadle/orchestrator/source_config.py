@@ -62,7 +62,7 @@ class SourceConfig(Config):
     env: dict[str, Any] = Field(default_factory=dict)
     """What runs: an [env] block."""
     legacy: dict[str, Any] | None = None
-    """A classic verifiers environment instead of env: id, args, extra_env_kwargs."""
+    """A classic verifiers environment in place of a taskset: id, args, extra_env_kwargs, python."""
     serve: HostingConfig = Field(default_factory=HostingConfig)
     """How its env server is hosted."""
     group_size: int | None = Field(None, ge=1)
@@ -75,8 +75,8 @@ class SourceConfig(Config):
 
     @model_validator(mode="after")
     def _check_one_environment(self) -> Self:
-        if self.env and self.legacy:
-            raise ValueError("has both env and legacy; keep one")
+        if self.legacy and (self.env.get("taskset") or self.env.get("id") not in (None, "None")):
+            raise ValueError("names what to run in both env and legacy; keep one")
         if not self.env and not self.legacy:
             raise ValueError('needs something to run, such as env.taskset.id = "reverse-words"')
         return self

@@ -1,0 +1,76 @@
+"""`treadle gepa`: optimises a taskset's system prompt."""
+
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from treadle.cli.arguments import parse_command
+from treadle.cli.evaluate import import_function
+from treadle.core.config import to_table, validate
+from treadle.core.config_files import dump_toml
+from treadle.core.errors import UsageError, require_extra
+from treadle.envs.config import env_name
+from treadle.evals.gepa_config import GepaConfig
+
+if TYPE_CHECKING:
+    from treadle.clients.function import ModelFunction
+    from treadle.monitor.directory import RunDirectory
+
+
+def main(argv: list[str]) -> None:
+    invocation = parse_command(
+        argv,
+        GepaConfig,
+        prog="treadle gepa",
+        about="Optimise a taskset's system prompt for a model.",
+        short={"-m": "model", "-r": "num_rollouts", "-c": "max_concurrent", "-v": "verbose"},
+        positional="env.taskset.id",
+    )
+    if invocation.resume:
+        raise UsageError("a prompt search is not resumed; start one from its best prompt, given as system_prompt_file")
+    config = validate(GepaConfig, invocation.table)
+    if invocation.dry_run:
+        if invocation.output:
+            _directory(config, invocation.output).write_config(to_table(config))
+        print(dump_toml(to_table(config)), end="")
+    else:
+        _search(config, invocation.output)
+
+
+def _search(config: GepaConfig, output: Path | None) -> None:
+    require_extra("gepa", "gepa", "treadle gepa")
+    from treadle.core.processes import run_async, setup_logging
+    from treadle.evals.gepa_search import PromptSearch
+    from treadle.inference.local import local_engine
+    from treadle.monitor.text import printable
+
+    functions = _functions(config)
+    search = PromptSearch(config, _directory(config, output), functions)
+    if config.client.base_url is None and config.model not in functions:
+        search.engine = lambda: local_engine(config.model, log=search.directory.logs / "inference.log")
+    setup_logging(config.verbose)
+    summary = run_async(search.run())
+    flag = "--legacy.system-prompt-file" if config.legacy else "--env.taskset.system-prompt-file"
+    print(f"reward    {summary['initial_reward']:.4f} at first, {summary['reward']:.4f} with the best prompt")
+    print(f"episodes  {summary['episodes']}, of which {summary['errors']} failed")
+    print(printable(f"use it    {flag} {shlex.quote(str(search.prompt_file))}"))
+
+
+def _functions(config: GepaConfig) -> "dict[str, ModelFunction]":
+    """The models that are named as `file.py:function`."""
+    if config.client.base_url is not None:
+        return {}
+    reflects_here = config.reflection.client.base_url is None
+    models = {config.model, *([config.reflection.model] if config.reflection.model and reflects_here else [])}
+    functions = {name: import_function(name) for name in models if ":" in name and not Path(name).exists()}
+    for name in models - {config.model, *functions}:
+        raise UsageError(f"--reflection.model: say where {name} is served, with --reflection.client.base-url")
+    if config.server and config.model in functions:
+        raise UsageError("a model that is a function lives in this process, so it cannot be used with --server")
+    return functions
+
+
+def _directory(config: GepaConfig, output: Path | None) -> "RunDirectory":
+    from treadle.monitor.directory import RunDirectory
+
+    return RunDirectory.create(output, f"gepa-{Path(env_name(config.env)).name}-{Path(config.model).name}")
