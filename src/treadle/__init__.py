@@ -13,12 +13,16 @@ if TYPE_CHECKING:
     from treadle.core.trace import Trace as Trace
     from treadle.envs.config import AgentConfig as AgentConfig
     from treadle.envs.config import EnvConfig as EnvConfig
+    from treadle.envs.config import HarnessConfig as HarnessConfig
     from treadle.envs.config import TasksetConfig as TasksetConfig
     from treadle.envs.env import Env as Env
+    from treadle.envs.harness import Harness as Harness
     from treadle.envs.hooks import metric as metric
     from treadle.envs.hooks import reward as reward
     from treadle.envs.hooks import stop as stop
     from treadle.envs.hooks import tool as tool
+    from treadle.envs.runtimes.base import Runtime as Runtime
+    from treadle.envs.runtimes.config import RuntimeConfig as RuntimeConfig
     from treadle.envs.taskset import Taskset as Taskset
     from treadle.monitor.plugins.base import Monitor as Monitor
     from treadle.monitor.plugins.config import MonitorConfig as MonitorConfig
@@ -38,9 +42,13 @@ _HOMES = {
     "Episode": "core.episode",
     "Filter": "orchestrator.filters.base",
     "FilterConfig": "orchestrator.filters.config",
+    "Harness": "envs.harness",
+    "HarnessConfig": "envs.config",
     "Monitor": "monitor.plugins.base",
     "MonitorConfig": "monitor.plugins.config",
     "RunError": "core.errors",
+    "Runtime": "envs.runtimes.base",
+    "RuntimeConfig": "envs.runtimes.config",
     "Task": "core.task",
     "Taskset": "envs.taskset",
     "TasksetConfig": "envs.config",

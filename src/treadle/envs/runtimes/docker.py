@@ -135,9 +135,7 @@ class Docker(Runtime):
         seconds, max_bytes = self.config.manage_timeout, self.config.max_file_mb * MIB
         outcome = await execute([self._engine, *arguments], stdin=stdin, timeout=seconds, max_bytes=max_bytes)
         if outcome.timed_out:
-            raise RuntimeFailure(
-                f"{self._engine} took over {seconds:g} s (the runtime's manage_timeout)"
-            )
+            raise RuntimeFailure(f"{self._engine} took over {seconds:g} s (the runtime's manage_timeout)")
         return outcome
 
 

@@ -4,6 +4,7 @@ Each command gets fresh namespaces over the run's own folders. So the kernel end
 the command ends, and nothing that the agent left running can tamper with the commands that score it.
 """
 
+import os
 import shutil
 import sys
 from collections.abc import Iterator, Mapping
@@ -17,7 +18,7 @@ from treadle.envs.runtimes.folder import FolderRuntime
 from treadle.envs.runtimes.processes import execute
 from treadle.envs.runtimes.relay import FIRST_PORT, forwarder_command
 
-_OWN, _TMP = Path("/treadle"), Path("/tmp")
+_OWN, _TMP, _SHM = Path("/treadle"), Path("/tmp"), Path("/dev/shm")
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
 # Only what programs need in order to start. The rest of /etc can hold keys and the passwords of package indexes.
 _ETC = ("alternatives", "group", "ld.so.cache", "localtime", "mime.types", "os-release", "passwd", "ssl/certs")
@@ -72,8 +73,9 @@ class Sandbox(FolderRuntime):
     ) -> Completed:
         binds, forwarders = [], []
         for port, socket_path in enumerate(self._sockets, FIRST_PORT):
-            binds += ["--ro-bind-try", str(socket_path), f"{_OWN}/{port}.sock"]
-            forwarders += forwarder_command(sys.executable, port, f"{_OWN}/{port}.sock")
+            if socket_path.exists():  # Those of earlier turns have closed.
+                binds += ["--ro-bind-try", str(socket_path), f"{_OWN}/{port}.sock"]
+                forwarders += forwarder_command(sys.executable, port, f"{_OWN}/{port}.sock")
         outcome = await execute(
             [*self._bwrap, *binds, "--remount-ro", "/", "--", *forwarders, *self._limits(), *command],
             stdin=stdin,
@@ -93,15 +95,17 @@ class Sandbox(FolderRuntime):
 
     def _file_system(self) -> list[str]:
         options = ["--proc", "/proc", "--remount-ro", "/proc", "--dev", "/dev"]
-        for name, inside in {"work": _OWN / "work", "home": _OWN / "home", "tmp": _TMP, "shm": "/dev/shm"}.items():
+        for name, inside in {"work": _OWN / "work", "home": _OWN / "home", "tmp": _TMP, "shm": _SHM}.items():
             options += ["--bind", str(self._root / name), str(inside)]
         options += ["--remount-ro", "/dev", "--ro-bind", str(self._root / "hosts"), "/etc/hosts"]
-        return [*options, *_read_only(self._readable()), "--chdir", f"{_OWN}/work"]
+        readable = self._readable()
+        return [*options, *_read_only(readable), *_python_links(readable), "--chdir", f"{_OWN}/work"]
 
     def _readable(self) -> list[Path]:
         mounts = mounted_paths(self.config.mounts)
         for mount in mounts:
-            if self._root.resolve().is_relative_to(mount.resolve()) or mount == _TMP or mount.is_relative_to(_OWN):
+            hides_own = mount.is_relative_to(_OWN) or any(own.is_relative_to(mount) for own in (_TMP, _SHM))
+            if hides_own or self._root.resolve().is_relative_to(mount.resolve()):
                 raise RuntimeFailure(f"cannot mount {mount}, which holds sandboxes' own files. Name a narrower path")
         prefixes = {Path(sys.prefix), Path(sys.base_prefix), Path(sys.base_prefix).resolve()}
         python = [prefix / part for prefix in prefixes for part in _PYTHON_PARTS]
@@ -130,7 +134,7 @@ class Sandbox(FolderRuntime):
 def _read_only(paths: list[Path]) -> list[str]:
     # A command could swap a folder in its /tmp for a link, which the next bubblewrap would follow on its way to a
     # mount. It cannot move a mount point, so each such way starts with one.
-    stems = sorted({str(path.parents[-3]) for path in paths if path.parent != _TMP and path.is_relative_to(_TMP)})
+    stems = sorted({str(folder) for path in paths for folder in path.parents if folder.parent in (_TMP, _SHM)})
     # The built-in tasksets' source holds their solutions.
     tasksets = Path(treadle.__file__).resolve().with_name("tasksets")
     hidden = [
@@ -142,6 +146,15 @@ def _read_only(paths: list[Path]) -> list[str]:
         *(word for folder in hidden for word in ("--tmpfs", folder)),
         *(word for folder in (*stems, *hidden) for word in ("--remount-ro", folder)),
     ]
+
+
+def _python_links(mounted: list[Path]) -> Iterator[str]:
+    """A virtual environment can reach its interpreter by way of links elsewhere, such as in ~/.local/bin."""
+    step = Path(sys.executable)
+    while step.is_symlink():
+        step = Path(os.path.normpath(step.parent / step.readlink()))
+        if not any(map(step.is_relative_to, mounted)) and not step.is_relative_to(_TMP):
+            yield from ("--symlink", str(step.resolve()), str(step))
 
 
 def _process_tree(pid: int) -> Iterator[dict[str, str]]:
