@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import ExitStack
 from urllib.parse import urlencode, urlsplit
 
 import pytest
@@ -33,7 +34,14 @@ def browser(chromium, trained_run):
 
 
 @pytest.fixture
-def page(browser):
+def view():
+    with ExitStack() as viewers:
+        yield lambda *paths: viewers.enter_context(viewer(*paths))
+
+
+@pytest.fixture
+def page(browser, view):
+    """It asks for `view` so as to close first: a page that outlived its viewer would log failed polls."""
     with browser.new_context(viewport={"width": 1400, "height": 900}) as context:
         page = context.new_page()
         faults, requests = [], []
@@ -93,7 +101,7 @@ def test_from_a_curve_down_to_one_token(page, trained_url, trained_run):
     expect(page.locator("h1")).to_contain_text(f"line {line} ")
     page.get_by_role("button", name="mask").click()
     trace = episode.traces[0]
-    expect(page.locator(".token.trained")).to_have_count(sum(node.mask.sum() for node in trace.branches[-1]))
+    expect(page.locator(".token.trained")).to_have_count(sum(int(node.mask.sum()) for node in trace.branches[-1]))
     expect(page.locator(".tokens").first).to_contain_text("<|im_start|>")
 
     reply = next(node for node in trace.branches[-1] if node.is_reply)
@@ -130,67 +138,68 @@ def test_a_task_is_followed_and_evals_are_compared(page, trained_url, trained_ru
     assert shown == approx([rewards[0], rewards[-1], rewards[-1] - rewards[0]], rel=0.01)
 
 
-def test_runs_are_overlaid_and_episodes_filtered(page, tmp_path):
+def test_runs_are_overlaid_and_episodes_filtered(page, view, tmp_path):
     episodes = [answered(0, 0.1, "apples"), answered(1, 0.9, "apples"), answered(2, 0.9, "pears"), answered(3, None)]
     for name, lr in [("slow", 1e-6), ("fast", 1e-4)]:
         rows = [{"step": step, "reward/mean": step * lr, "custom/thing": 1} for step in (1, 2)]
         write_run(tmp_path / name, episodes, rows, seed=0, trainer={"lr": lr})
-    with viewer(tmp_path / "slow", tmp_path / "fast") as url:
-        page.goto(url)
-        expect(points(page, "reward/mean")).to_have_count(4)
-        expect(page.locator(".differences td")).to_have_text(["trainer.lr", "0.000001", "0.0001"])
-        page.get_by_label("slow").uncheck()
-        expect(points(page, "reward/mean")).to_have_count(2)
-        page.get_by_role("button", name="custom").click()
-        expect(page.locator("figcaption b")).to_have_text(["custom/thing"])
+    url = view(tmp_path / "slow", tmp_path / "fast")
+    page.goto(url)
+    expect(points(page, "reward/mean")).to_have_count(4)
+    expect(page.locator(".differences td")).to_have_text(["trainer.lr", "0.000001", "0.0001"])
+    page.get_by_label("slow").uncheck()
+    expect(points(page, "reward/mean")).to_have_count(2)
+    page.get_by_label("Metric").fill("thing")
+    page.keyboard.press("Enter")
+    expect(page.locator("figcaption b")).to_have_text(["custom/thing"])
 
-        page.get_by_role("link", name="Episodes").click()
-        page.get_by_label("Status").select_option("scored")
-        expect(page.locator("tbody tr")).to_have_count(3)
-        for label, value, left in [("Text", "APPLES", 2), ("Reward from", "0.5", 1)]:
-            page.get_by_label(label).fill(value)
-            page.keyboard.press("Enter")
-            expect(page.locator("tbody tr")).to_have_count(left)
+    page.get_by_role("link", name="Episodes").click()
+    page.get_by_label("Status").select_option("scored")
+    expect(page.locator("tbody tr")).to_have_count(3)
+    for label, value, left in [("Text", "APPLES", 2), ("Reward from", "0.5", 1)]:
+        page.get_by_label(label).fill(value)
+        page.keyboard.press("Enter")
+        expect(page.locator("tbody tr")).to_have_count(left)
 
 
-def test_the_page_follows_a_running_run_through_a_resume(page, tmp_path):
+def test_the_page_follows_a_running_run_through_a_resume(page, view, tmp_path):
     run = write_run(tmp_path / "run")
-    with viewer(run.path) as url:
-        page.goto(url)
-        expect(page.locator("main")).to_contain_text("No metrics yet")
-        append(run.metrics, [{"step": step, "reward/mean": 0.1} for step in (1, 2, 3)])
-        expect(points(page, "reward/mean")).to_have_count(3)
-        cut_back(run.metrics, len(run.metrics.read_bytes().splitlines()[0]) + 1, run.set_aside_folder())
-        append(run.metrics, [{"step": 2, "reward/mean": 0.75}])
-        expect(page.locator(".readout")).to_have_text("0.75")
-        expect(points(page, "reward/mean")).to_have_count(2)
+    url = view(run.path)
+    page.goto(url)
+    expect(page.locator("main")).to_contain_text("No metrics yet")
+    append(run.metrics, [{"step": step, "reward/mean": 0.1} for step in (1, 2, 3)])
+    expect(points(page, "reward/mean")).to_have_count(3)
+    cut_back(run.metrics, len(run.metrics.read_bytes().splitlines()[0]) + 1, run.set_aside_folder())
+    append(run.metrics, [{"step": 2, "reward/mean": 0.75}])
+    expect(page.locator(".readout")).to_have_text("0.75")
+    expect(points(page, "reward/mean")).to_have_count(2)
+
+
+def test_a_conversation_shows_all_its_parts_and_every_view_keeps_text_as_text(page, view, hostile_run):
+    url = view(hostile_run.path)
+    group = {"split": "train", "step": 1, "source": HOSTILE, "task": 0}
+    routes = [{"view": "curves", "metric": "*"}, {"view": "episodes"}, {"view": "compare"}]
+    routes += [{"view": name, **group} for name in ("step", "task", "group")] + [{"view": "episode", "line": 1}]
+    for route in routes:
         page.goto("about:blank")
+        page.goto(f"{url}#{urlencode(route)}")
+        expect(page.locator("#content")).to_contain_text(HOSTILE_AS_SHOWN)
+        assert_hostile_text_is_text(page)
 
+    expect(page.locator("h3")).to_have_text([HOSTILE_AS_SHOWN, "judge"])
+    expect(page.locator("img")).to_have_js_property("naturalWidth", 1)
+    expect(page.locator(".episode")).to_contain_text("Image, not fetched: outside.png")
+    expect(page.locator(".episode .notice.bad")).to_contain_text("in scoring")
+    page.get_by_role("button", name="branch 1").click()
+    for part in (".reasoning .text", ".call pre"):
+        expect(page.locator(part)).to_have_text(HOSTILE_AS_SHOWN)
+    expect(page.locator(".episode")).not_to_contain_text("second branch")
 
-def test_a_conversation_shows_all_its_parts_and_every_view_keeps_text_as_text(page, hostile_run):
-    with viewer(hostile_run.path) as url:
-        group = {"split": "train", "step": 1, "source": HOSTILE, "task": 0}
-        routes = [{"view": "curves", "metric": "*"}, {"view": "episodes"}, {"view": "compare"}]
-        routes += [{"view": view, **group} for view in ("step", "task", "group")] + [{"view": "episode", "line": 1}]
-        for route in routes:
-            page.goto("about:blank")
-            page.goto(f"{url}#{urlencode(route)}")
-            expect(page.locator("#content")).to_contain_text(HOSTILE_AS_SHOWN)
-            assert_hostile_text_is_text(page)
-
-        expect(page.locator("h3")).to_have_text([HOSTILE_AS_SHOWN, "judge"])
-        expect(page.locator("img")).to_have_js_property("naturalWidth", 1)
-        expect(page.locator(".episode")).to_contain_text("Image, not fetched: outside.png")
-        expect(page.locator(".episode .notice.bad")).to_contain_text("in scoring")
-        page.get_by_role("button", name="branch 1").click()
-        for part in (".reasoning .text", ".call pre"):
-            expect(page.locator(part)).to_have_text(HOSTILE_AS_SHOWN)
-        expect(page.locator(".episode")).not_to_contain_text("second branch")
-
-        page.get_by_role("button", name="logprob").click()
-        expect(page.locator(".token")).to_have_text(["7", "8"])
-        expect(page.locator(".legend")).to_contain_text("Tokens are shown as ids")
-        page.goto("about:blank")
+    page.get_by_role("button", name="logprob").click()
+    expect(page.locator(".legend")).to_contain_text("Tokens are shown as ids")
+    expect(page.locator(".episode")).to_contain_text("first branch")
+    page.get_by_role("button", name="branch 2").click()
+    expect(page.locator(".token")).to_have_text(["7", "8"])
 
 
 def test_a_report_works_from_its_one_file(page, trained_run, hostile_run, tmp_path):

@@ -8,6 +8,7 @@ from itertools import groupby
 from pathlib import Path
 
 import msgspec
+import numpy as np
 
 from treadle.core.codec import to_json
 from treadle.monitor.records import Row, replacing
@@ -46,11 +47,13 @@ def _eval_pairs(runs: list[ViewedRun]) -> list[tuple[Eval, Eval]]:
 
 
 async def _sample(run: ViewedRun, max_groups: int) -> Row:
-    """Groups at even spaces from the run's first to its last."""
+    """The groups of episodes at even spaces from the run's first to its last."""
     key = "split, step, source, task, group_id"
-    groups = run.index.select(f"SELECT {key} FROM episodes GROUP BY {key} ORDER BY min(line)")
-    count = min(max_groups, len(groups))
-    chosen = [groups[position * (len(groups) - 1) // max(count - 1, 1)] for position in range(count)]
+    groups = run.index.select(f"SELECT {key}, count(*) AS size FROM episodes GROUP BY {key} ORDER BY min(line)")
+    chosen = groups
+    if len(groups) > max_groups:
+        ends = np.cumsum([group["size"] for group in groups])
+        chosen = [groups[index] for index in np.unique(np.searchsorted(ends, np.linspace(1, ends[-1], max_groups)))]
     pages = [await conversations_page(run, msgspec.convert(group, Query)) for group in chosen]
     return {"run": run.name, "total": len(groups), "groups": pages}
 

@@ -53,7 +53,7 @@ class ViewedRun:
             "status": _status(summary),
             "failure": summary.get("failure"),
             "modified": max(times) / 1e9,
-            "revision": f"{times} {self.index.tail.progress}",
+            "revision": str(times),
             "restarts": self.index.tail.restarts,
             "progress": self.index.tail.progress,
             "problems": [problem for problem in problems if problem],

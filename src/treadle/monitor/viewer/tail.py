@@ -23,6 +23,13 @@ class Tail(Generic[T]):
         self._on_restart = on_restart
         self._rewind()
 
+    def _rewind(self) -> None:
+        self.is_caught_up = False
+        self._offset = self._newlines = self._size = self._inode = 0
+        self._last_offset = self._last_checksum = self._skipped = 0
+        self._first_error: str | None = None
+        self._torn: str | None = None
+
     def read_chunk(self) -> list[tuple[int, int, T]]:
         """The line number, offset and record of the next lines. Call it until `is_caught_up`."""
         try:
@@ -83,10 +90,3 @@ class Tail(Generic[T]):
         self.restarts += 1
         self._rewind()
         self._on_restart()
-
-    def _rewind(self) -> None:
-        self.is_caught_up = False
-        self._offset = self._newlines = self._size = self._inode = 0
-        self._last_offset = self._last_checksum = self._skipped = 0
-        self._first_error: str | None = None
-        self._torn: str | None = None

@@ -56,5 +56,5 @@ function pairsTable({ a, b, pairs }) {
       outcome(pair.b),
     ];
   };
-  return table(["Task", "B − A", "Prompt", "A", "A's first reply", "B", "B's first reply"], pairs.map(row));
+  return table(["Task", "B − A", "Prompt", "A", "Reply", "B", "Reply"], pairs.map(row));
 }

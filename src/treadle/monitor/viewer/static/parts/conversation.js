@@ -8,6 +8,9 @@ import { messageBody } from "./message.js";
 import { link, to } from "./route.js";
 import { tokens } from "./tokens.js";
 
+// So that a change of colours stays on the branch that is being read.
+const chosenBranches = new Map();
+
 export function sideBySide(run, { episodes }, colours) {
   const shared = sharedOpening(episodes);
   const { record, pieces } = episodes[0];
@@ -42,8 +45,8 @@ function episodeCard(run, episode, colours, options) {
     "div.heading",
     options.inDetail ? `Episode ${slot + 1}` : link(to.episode(run, episode), `Episode ${slot + 1}`),
     statusBadge(status),
-    record.filters?.map((name) => el("span.badge", name)),
-    el("b.reward", reward == null ? "no reward" : `reward ${number(reward)}`),
+
+    el("b.reward", rewardLabel(reward)),
   );
   const versions = record.policy_versions && [...new Set(record.policy_versions)].join(" to ");
   const traces = record.traces.map((trace, index) =>
@@ -55,14 +58,20 @@ function episodeCard(run, episode, colours, options) {
     options.inDetail && facts({ "policy version": versions, epoch: record.epoch, retries: record.retries || null }),
     failure(record.error),
     traces,
+    facts({ "flagged by": record.filters?.join(", ") || null }),
   );
 }
 
+function rewardLabel(reward) {
+  return reward == null ? "no reward" : `reward ${number(reward)}`;
+}
+
 function traceSection(trace, pieces, colours, { skip, inDetail }, numAgents) {
+  const isRewarded = Object.keys(trace.rewards ?? {}).length > 0;
   const agent = el("h3", trace.agent, trace.trainable === false && el("span.badge", "not trained"));
   return el(
     "section.trace",
-    numAgents > 1 && el("div.heading", agent, el("span.reward", `reward ${number(trace.reward)}`)),
+    numAgents > 1 && el("div.heading", agent, el("span.reward", rewardLabel(isRewarded ? trace.reward : null))),
     branches(trace, pieces, skip, colours),
     failure(trace.error),
     facts(trace.rewards, trace.metrics, { "ended by": trace.stop_reason === "done" ? null : trace.stop_reason }),
@@ -73,7 +82,9 @@ function traceSection(trace, pieces, colours, { skip, inDetail }, numAgents) {
 function branches(trace, pieces, skip, colours) {
   const ends = leaves(trace);
   const holder = el("div");
+  const key = json([trace.agent, trace.timing, ends]);
   const show = (end) => {
+    chosenBranches.set(key, end);
     const options = ends.map((leaf, index) => [leaf, `branch ${index + 1}`]);
     fill(
       holder,
@@ -81,7 +92,7 @@ function branches(trace, pieces, skip, colours) {
       messages(trace, pieces, pathTo(trace, end), skip, colours),
     );
   };
-  show(ends.at(-1));
+  show(chosenBranches.get(key) ?? ends.at(-1));
   return holder;
 }
 

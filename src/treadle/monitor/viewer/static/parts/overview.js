@@ -7,8 +7,9 @@ import { canNavigate, go, link, to } from "./route.js";
 
 const NUM_COLOURS = 8;
 
-export function colourOf(name, runs) {
-  return `run-${runs.findIndex((run) => run.name === name) % NUM_COLOURS}`;
+function colourOf(name, runs) {
+  const position = runs.findIndex((run) => run.name === name);
+  return position < 0 ? "muted" : `run-${position % NUM_COLOURS}`;
 }
 
 export function runChip(run, runs, checkbox) {

@@ -84,13 +84,15 @@ export function tokens(node, pieces, position, colours) {
   };
   const onkeydown = ({ key }) => inspect(current + ({ ArrowLeft: -1, ArrowRight: 1 }[key] ?? NaN));
   const onpointerover = ({ target }) => inspect(indexOf.get(target));
-  return set(el("div.tokens", spans), { tabIndex: 0, onkeydown, onpointerover });
+  // A token's last line break goes outside it, or its box would spill onto the next line.
+  const lines = spans.map((span, i) => [span, pieces?.[i].endsWith("\n") && "\n"]);
+  return set(el("div.tokens", lines), { tabIndex: 0, onkeydown, onpointerover });
 }
 
 function tokenSpan(id, piece) {
   if (piece == null) return el("span.token.id", id);
   // An empty piece is the rest of the character before it.
-  return el("span.token", piece.replaceAll("\n", "↵\n") || "·");
+  return el("span.token", piece.replaceAll("\n", "↵\n").replace(/\n$/, "") || "·");
 }
 
 function paint(span, node, i, { mode, limit }) {

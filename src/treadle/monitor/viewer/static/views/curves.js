@@ -8,10 +8,9 @@ import { change, link } from "../parts/route.js";
 export async function curvesView({ route, runs, shown, get }) {
   const pages = await get("curves", { run: shown.map((run) => run.name), metric: route.metric });
   const names = pages.flatMap((page) => page.names);
-  const families = [...new Set(names.filter((name) => name.includes("/")).map((name) => name.split("/")[0]))].sort();
-  const options = [["", "overview"], ...families.map((family) => [`${family}/*`, family]), ["*", "all"]];
+  const options = [["", "overview"], ...families(names).map((family) => [`${family}/*`, family]), ["*", "all"]];
   const controls = [
-    runPicker(runs, shown),
+    el("div.bar", runPicker(runs, shown), el("span.aside.muted", "Click a point to see that step's groups")),
     el(
       "div.bar",
       buttons(options, route.metric ?? "", (metric) => change({ metric })),
@@ -21,9 +20,20 @@ export async function curvesView({ route, runs, shown, get }) {
   ];
   const episodes = link({ view: "episodes", run: route.run }, "Episodes");
   const body = pages.some((page) => page.curves.length > 0)
-    ? [charts(pages, runs, Number(route.smoothing ?? 0)), el("p.muted", "Click a point to see that step's groups.")]
+    ? charts(pages, shown, Number(route.smoothing ?? 0))
     : notice(names.length > 0 ? "No metric matches." : ["No metrics yet. ", episodes, " appear as they finish."]);
-  return { title: "Curves", controls, content: [warningList(pages), body, settingsTable(pages)] };
+  return {
+    title: "Curves",
+    key: JSON.stringify(pages),
+    controls,
+    content: [warningList(pages), body, settingsTable(pages)],
+  };
+}
+
+/** The first parts that several metrics share, such as `trainer`. */
+function families(names) {
+  const byFamily = Map.groupBy(new Set(names), (name) => name.split("/")[0]);
+  return [...byFamily.keys()].filter((family) => byFamily.get(family).length > 2).sort();
 }
 
 export function runPicker(runs, shown) {
@@ -34,7 +44,7 @@ export function runPicker(runs, shown) {
     const disabled = checked && shown.length === 1;
     return runChip(
       run,
-      runs,
+      shown,
       runs.length > 1 ? set(el("input"), { type: "checkbox", name: run.name, checked, disabled, onchange }) : null,
     );
   };

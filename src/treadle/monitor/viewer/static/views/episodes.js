@@ -22,8 +22,11 @@ export async function episodesView({ route, runs, get }) {
     anyOf("Split", "split", ["train", "eval"]),
     anyOf("Status", "status", STATUS_NAMES),
     field("Step", "step", { type: "number", min: 0 }),
-    field("Reward from", "min_reward", { type: "number", step: "any" }),
-    field("to", "max_reward", { type: "number", step: "any" }),
+    el(
+      "span.range",
+      field("Reward from", "min_reward", { type: "number", step: "any" }),
+      field("to", "max_reward", { type: "number", step: "any" }),
+    ),
     choice("Order", "order", ORDERS),
   );
   const row = (episode) => [

@@ -5,7 +5,7 @@ import { chart } from "../parts/chart.js";
 import { anyOf, choice, crumbs, ORDERS, pager } from "../parts/controls.js";
 import { el, notice, set, table } from "../parts/dom.js";
 import { number } from "../parts/format.js";
-import { colourOf } from "../parts/overview.js";
+
 import { go, link, to } from "../parts/route.js";
 
 export async function stepView({ route, get }) {
@@ -38,12 +38,12 @@ export async function stepView({ route, get }) {
   };
 }
 
-export async function taskView({ route, runs, get }) {
+export async function taskView({ route, get }) {
   const page = await get("task", route);
   const title = `${route.source} · task ${route.task}`;
   const line = {
     label: route.run,
-    colour: colourOf(route.run, runs),
+    colour: "run-0",
     steps: page.rewards.map((point) => point.step),
     values: page.rewards.map((point) => point.reward),
   };
