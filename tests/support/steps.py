@@ -1,0 +1,17 @@
+"""Drives a trainer in process."""
+
+from contextlib import nullcontext
+
+import numpy as np
+
+from tests.support.samples import random_forest
+from treadle.core.samples import TokenCounts
+from treadle.orchestrator.packing import pack
+from treadle.orchestrator.trainer_api import StepRequest
+
+
+def take_step(trainer, samples=None, *, updating=nullcontext):
+    step = trainer.last_step + 1
+    samples = random_forest(np.random.default_rng(step), 6, vocab=50) if samples is None else samples
+    batches = pack(samples, 1000, shares_prefixes=trainer.model.shares_prefixes).micro_batches
+    return trainer.step(StepRequest(step=step, micro_batches=batches, counts=TokenCounts.of(samples)), updating)
