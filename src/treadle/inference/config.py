@@ -1,11 +1,28 @@
 """The [inference] block."""
 
 from collections.abc import Mapping
-from typing import ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, StringConstraints, field_validator, model_validator
 
 from treadle.core.config import Config
+
+_Url = Annotated[str, StringConstraints(pattern=r"^https?://[^\s/@?#]+(/[^\s?#]*)?$")]
+
+_OWN_VLLM_FLAGS = {
+    "model": "is model.name",
+    "served-model-name": "is model.name",
+    "dtype": "is model.dtype",
+    "host": "is inference.host",
+    "port": "is inference.port",
+    "uds": "is the launcher's to choose",
+    "api-key": "would put a key in the config; the replica demands TREADLE_TOKEN",
+    "logprobs-mode": "must be processed_logprobs, for the logprobs to be those that were sampled from",
+    "generation-config": "must be vllm, or the model's own defaults would change sampling",
+    "override-generation-config": "would change sampling; see orchestrator.train.sampling",
+    "enable-lora": "follows from trainer.model.lora",
+    "max-lora-rank": "follows from trainer.model.lora",
+}
 
 
 class InferenceConfig(Config):
@@ -14,8 +31,16 @@ class InferenceConfig(Config):
         "server": "set host and port directly in [inference]",
     }
 
-    backend: Literal["builtin"] = "builtin"
+    backend: Literal["builtin", "vllm"] = "builtin"
     """What generates tokens."""
+    base_urls: list[_Url] = Field(default_factory=list)
+    """Replicas that you already run. The launcher then starts none. They must see the run directory at its path."""
+    gpus_per_replica: int = Field(1, ge=1)
+    """The GPUs of one vLLM replica. It is tensor-parallel over them, unless inference.vllm says otherwise."""
+    vllm: dict[str, Any] = Field(default_factory=dict)
+    """vLLM's own flags, such as { gpu-memory-utilization = 0.8, enforce-eager = true }."""
+    vllm_python: str | None = Field(None, min_length=1)
+    """The Python that has vLLM installed. Unset, it is the one that runs Treadle."""
     shared: bool = True
     """In training, run the engine in the trainer's process on the same weights. Otherwise it has its own of both."""
     host: str = "127.0.0.1"
@@ -36,3 +61,29 @@ class InferenceConfig(Config):
     """An idle engine starts once no request has arrived for this many seconds, so that a burst shares one pass."""
     pause_timeout: float = Field(600, gt=0)
     """Seconds that a weight update or a shutdown waits for the forward pass in progress."""
+    health_interval: float = Field(2, gt=0)
+    """Seconds between two checks of a replica."""
+    health_timeout: float = Field(60, gt=0)
+    """A replica that leaves a check unanswered for this many seconds counts as dead."""
+    outage_timeout: float = Field(600, gt=0)
+    """Seconds that a run waits while no replica is alive."""
+    startup_timeout: float = Field(1800, gt=0)
+    """Seconds that `treadle inference` waits for the vLLM that it starts."""
+    max_restarts: int = Field(3, ge=0)
+    """How often the local and Slurm launchers start one of several replicas again after it dies."""
+
+    @field_validator("vllm")
+    @classmethod
+    def _read_flags(cls, given: dict[str, Any]) -> dict[str, Any]:
+        flags = {key.lstrip("-").replace("_", "-"): value for key, value in given.items()}
+        if own := [f"{flag} {_OWN_VLLM_FLAGS[flag]}" for flag in flags if flag in _OWN_VLLM_FLAGS]:
+            raise ValueError(f"Treadle sets some of these itself: {'; '.join(own)}")
+        return flags
+
+    @model_validator(mode="after")
+    def _check_replicas(self) -> Self:
+        if self.gpus_per_replica > 1 and self.backend != "vllm":
+            raise ValueError('gpus_per_replica above 1 needs backend = "vllm"; the built-in engine uses one device')
+        if len({url.rstrip("/").removesuffix("/v1") for url in self.base_urls}) < len(self.base_urls):
+            raise ValueError("base_urls names one replica twice")
+        return self
