@@ -150,7 +150,7 @@ class Responses(Dialect):
         }
 
     def stream(self, body: Json, response: Json) -> Iterator[bytes]:
-        begun = {**response, "status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+        begun: Json = {**response, "status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
         steps = [("created", {"response": begun}), ("in_progress", {"response": begun})]
         for index, item in enumerate(response["output"]):
             steps += [(kind, {"output_index": index, **data}) for kind, data in _item_steps(item)]
