@@ -151,7 +151,7 @@ class Responses(Dialect):
 
     def stream(self, body: Json, response: Json) -> Iterator[bytes]:
         begun: Json = {**response, "status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
-        steps = [("created", {"response": begun}), ("in_progress", {"response": begun})]
+        steps: list[tuple[str, Json]] = [("created", {"response": begun}), ("in_progress", {"response": begun})]
         for index, item in enumerate(response["output"]):
             steps += [(kind, {"output_index": index, **data}) for kind, data in _item_steps(item)]
         steps.append((response["status"], {"response": response}))
