@@ -9,6 +9,7 @@ CONTENT_TYPE = "application/msgpack"
 
 INFO_ROUTE = "/info"
 STEP_ROUTE = "/step"
+MEASURE_ROUTE = "/measure"
 SCORE_ROUTE = "/score"
 CHECKPOINT_ROUTE = "/checkpoint"
 EXPORT_ROUTE = "/export"

@@ -76,6 +76,10 @@ class TrainerClient:
         metrics = {"tokens/total": packed.total_tokens, "tokens/computed": packed.computed_tokens, **reply.metrics}
         return StepResult(reply.updated, metrics, packed.unpack(reply.logprobs), packed.unpack(reply.entropy))
 
+    async def measure(self, samples: list[Sample]) -> float:
+        """The sum of the logprobs of the tokens that carry loss, at temperature 1. Nothing is trained."""
+        return await self._call(api.MEASURE_ROUTE, (await self._pack(samples)).micro_batches, float)
+
     async def score(self, token_ids: Ints, temperature: float = 1.0) -> Scores:
         request = api.ProbeRequest(token_ids=np.asarray(token_ids, np.int32), temperature=temperature)
         return await self._call(api.SCORE_ROUTE, request, Scores)

@@ -77,6 +77,11 @@ class Dataset:
                 raise self._none_fits("training")
         return Batch(branches, overlong, position + taken + overlong)
 
+    def validation_batches(self) -> Iterator[list[Sample]]:
+        size = self._config.batch_size
+        for start in range(0, len(self.val), size):
+            yield [branch.sample for each in self.val[start : start + size] for branch in self.branches(each)]
+
     def branches(self, conversation: Conversation) -> list[Branch]:
         """There are several where the template rewrites history, and none if any is longer than `seq_len`."""
         samples = self._samples(conversation)

@@ -132,11 +132,9 @@ class _Driver:
         dataset, began = self._setup.dataset, time.perf_counter()
         report_activity(self._run, "eval")
         total, count = 0.0, 0
-        for conversation in dataset.val:
-            for _, sample in dataset.branches(conversation):
-                scores = await self._setup.trainer.score(sample.token_ids)
-                total -= float(scores.logprobs[sample.carries_loss].sum())
-                count += int(sample.carries_loss.sum())
+        for samples in dataset.validation_batches():
+            total -= await self._setup.trainer.measure(samples)
+            count += TokenCounts.of(samples).ce
         if count:
             self._state.val_loss = total / count
             row = {"val/loss": total / count, "val/tokens": count, "time/val": time.perf_counter() - began}

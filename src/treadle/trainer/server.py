@@ -51,6 +51,7 @@ async def serve_trainer(
     routes: dict[str, tuple[Any, Callable[[Any], object]]] = {
         api.INFO_ROUTE: (None, lambda _: trainer.info()),
         api.STEP_ROUTE: (api.StepRequest, step),
+        api.MEASURE_ROUTE: (list[api.MicroBatch], trainer.measure),
         api.SCORE_ROUTE: (api.ProbeRequest, lambda probe: trainer.score(probe.token_ids, probe.temperature)),
         api.CHECKPOINT_ROUTE: (api.SaveRequest, lambda save: trainer.save_checkpoint(Path(save.folder))),
         api.EXPORT_ROUTE: (api.SaveRequest, lambda save: trainer.export(Path(save.folder))),

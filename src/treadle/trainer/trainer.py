@@ -144,6 +144,23 @@ class Trainer:
         return Results.joined(parts)
 
     @torch.no_grad()
+    def measure(self, micro_batches: list[MicroBatch]) -> float:
+        """The sum of the targets' logprobs, at temperature 1. Nothing is trained."""
+        self._check_batches(micro_batches)
+        self.ranks.announce("measure", micro_batches)
+        total = 0.0
+        with self._explaining_memory():
+            for batch in micro_batches[self.ranks.rank :: self.ranks.size]:
+                targets = TargetTensors.of(batch.targets, self.model.device)
+                hidden = self._hidden_states(batch.token_ids, batch.depths, batch.subtree_end)
+                for chunk in head_chunks(self.model, hidden, targets.positions, self._chunk_logits):
+                    ones = torch.ones_like(targets.temperatures[chunk.targets])
+                    total += chunk.score(targets.token_ids[chunk.targets], ones)[0].sum().item()
+                if self._sharded:
+                    self._sharded.release()
+        return sum(self.ranks.gather(total))
+
+    @torch.no_grad()
     def score(self, token_ids: Ints, temperature: float) -> Scores:
         """By the same path as training, which is what makes comparing it with the engine's a check."""
         if len(token_ids) < 2 or temperature <= 0:
@@ -223,13 +240,16 @@ class Trainer:
     def _check(self, request: StepRequest) -> None:
         if request.step != self.last_step + 1 or request.step > self._max_steps:
             raise UsageError(f"asked for step {request.step} after step {self.last_step} of {self._max_steps}")
-        if len(request.micro_batches) % self.ranks.size:
-            raise UsageError(f"{self.ranks.size} ranks cannot share {len(request.micro_batches)} micro-batches equally")
         for name, count in msgspec.structs.asdict(request.counts).items():
             present = sum(np.count_nonzero(getattr(b.targets, f"{name}_weights")) for b in request.micro_batches)
             if present > count:
                 raise UsageError(f"{present} tokens carry the {name} loss, but the batch's count is only {count}")
-        for batch in request.micro_batches:
+        self._check_batches(request.micro_batches)
+
+    def _check_batches(self, micro_batches: list[MicroBatch]) -> None:
+        if len(micro_batches) % self.ranks.size:
+            raise UsageError(f"{self.ranks.size} ranks cannot share {len(micro_batches)} micro-batches equally")
+        for batch in micro_batches:
             self._check_token_ids(batch.token_ids)
             self._check_token_ids(batch.targets.token_ids)
             if not (batch.targets.temperatures > 0).all():
