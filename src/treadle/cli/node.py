@@ -40,7 +40,7 @@ def main(argv: list[str]) -> None:
         RunDirectory.create(run.path, "")
     with run.lock():
         _settle_in(run, plan, given.plan.with_name(USER_CONFIG), resuming=given.resume)
-        supervise(config, processes, run, token, bench=table.get("bench") is True)
+        supervise(config, plan, run, token)
 
 
 def _settle_in(run: RunDirectory, plan: Plan, user_config: Path, *, resuming: bool) -> None:

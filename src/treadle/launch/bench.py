@@ -40,7 +40,8 @@ def show_bench(rows: Iterable[Row], memory: PeakMemory) -> None:
     table = Table(f"Mean of {len(steps)} steps after warm-up", "")
     table.add_row("Throughput, episodes/s", f"{episodes / seconds:,.1f}")
     table.add_row("Throughput, tokens/s as flat branches", f"{mean('tokens/total') / seconds:,.0f}")
-    table.add_row("Throughput, tokens/s computed", f"{mean('tokens/computed') / seconds:,.0f}", end_section=True)
+    table.add_row("Throughput, tokens/s computed", f"{mean('tokens/computed') / seconds:,.0f}")
+    table.add_row("Trainer's FLOP utilisation", f"{mean('trainer/mfu'):.1%}", end_section=True)
     table.add_row("Time per step", f"{seconds:.3f} s")
     phases = {label: mean(key) for key, label in _PHASES.items()}
     for label, spent in {**phases, "writing records": seconds - sum(phases.values())}.items():
@@ -48,6 +49,8 @@ def show_bench(rows: Iterable[Row], memory: PeakMemory) -> None:
     table.add_section()
     for name, peak in memory.peaks.items():
         table.add_row(Text(f"Peak memory, {one_line(name, 40)}"), f"{peak / 2**30:.2f} GiB")
+    device_peak = max(row.get("trainer/peak_memory_gib", 0) for row in steps)
+    table.add_row("Peak memory on a trainer's device", f"{device_peak:.2f} GiB")
     Console().print(table)
 
 

@@ -3,6 +3,7 @@
 import os
 import shlex
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -70,21 +71,21 @@ def launch(
 
 
 def supervise(
-    config: TrainingConfig, processes: list[Process], run: RunDirectory, token: str | None, *, bench: bool
+    config: TrainingConfig, plan: Plan, run: RunDirectory, token: str | None, job_steps: Sequence[Process] = ()
 ) -> None:
     """Runs the first machine's processes to the end of the run, and shows its progress."""
-    memory = PeakMemory()
-    with Progress(run, config.max_steps, config.command) as progress:
+    processes, memory = [*job_steps, *plan.by_machine()[HEAD]], PeakMemory()
+    with Progress(run, config.max_steps, plan.command) as progress:
 
         def on_poll(pids: dict[str, int]) -> None:
             progress.update()
-            if bench:
+            if plan.bench:
                 memory.sample(pids)
 
         logs = RunDirectory(run.path.absolute())
         run_locally(processes, logs, token=token, stop_timeout=config.deployment.stop_timeout, on_poll=on_poll)
     finished = load_run(run.path)
-    if bench:
+    if plan.bench:
         show_bench(finished.metrics, memory)
     else:
         progress.show_outcome(finished.summary)
@@ -122,7 +123,7 @@ def _store(config: TrainingConfig, files: dict[str, str], run: RunDirectory) -> 
 def _go_back(config: TrainingConfig, run: RunDirectory, resume_step: int | None) -> None:
     """Afterwards the checkpoint to resume from is the latest, which is the one that every process loads."""
     stored, mount_path = read_toml(run.config), config.deployment.kubernetes.mount_path
-    if _is_bench(config) and not stored.get("bench"):
+    if isinstance(config, RunConfig) and config.bench and not stored.get("bench"):
         raise UsageError(f"--bench would cut {run.path} back; to time its config, write: @ {run.config} --bench")
     if resume_step is not None and config.deployment.type == "kubernetes" and not run.path.is_relative_to(mount_path):
         raise UsageError(f"--resume-step needs the checkpoints; resume the run's directory under {mount_path}")
@@ -145,8 +146,7 @@ def _run_here(config: TrainingConfig, layout: Layout, run: RunDirectory, shown: 
         _store(config, plan.all_files(), run)
         for key, address in listed_sources(config).items():
             _say(f"Expecting the env server of {key} at {address}")
-        processes = slurm.other_nodes(plan, site) + plan.by_machine()[HEAD]
-        supervise(config, processes, shown, token, bench=_is_bench(config))
+        supervise(config, plan, shown, token, slurm.other_nodes(plan, site))
 
 
 def _submit_to_slurm(config: TrainingConfig, plan: Plan, run: RunDirectory) -> None:
@@ -160,10 +160,6 @@ def _submit_to_kubernetes(config: TrainingConfig, layout: Layout, run: RunDirect
     kubernetes.submit(manifests, None if manifests.settings.token_secret else run_token(config, manifests.plan))
     follow = kubernetes.kubectl_line(manifests, f"logs --follow job/{manifests.name}")
     _say(f"Created job {manifests.name}, which writes to {manifests.plan.run_dir}. Follow it with: {follow}")
-
-
-def _is_bench(config: TrainingConfig) -> bool:
-    return isinstance(config, RunConfig) and config.bench
 
 
 def _say(line: str) -> None:

@@ -37,6 +37,9 @@ class Process(msgspec.Struct, kw_only=True):
 
 class Plan(msgspec.Struct, kw_only=True):
     format: int = PLAN_FORMAT
+    command: str
+    """What launched it, such as `rl`."""
+    bench: bool = False
     config: str
     run_dir: str
     """Like every path here, as the processes see it."""

@@ -34,9 +34,11 @@ class Site:
 
 
 def make_plan(config: TrainingConfig, layout: Layout, site: Site) -> Plan:
-    plan = Plan(config=str(site.config), run_dir=str(site.run_dir), trainer_url=http_url(LOOPBACK, site.ports.trainer))
+    trainer_url = http_url(LOOPBACK, site.ports.trainer)
+    plan = Plan(command=config.command, config=str(site.config), run_dir=str(site.run_dir), trainer_url=trainer_url)
     planner = _Planner(plan, layout, site)
     if isinstance(config, RunConfig):
+        plan.bench = config.bench
         planner.add_env_servers(config)
         planner.add_trainer(str(site.config), planner.add_engines(config))
     else:
