@@ -16,6 +16,7 @@ from treadle.launch.local import run_locally
 from treadle.launch.plan import Process
 from treadle.monitor.directory import RunDirectory
 
+WIDE_REPLICAS = {"backend": "vllm", "gpus_per_replica": 2}
 AWKWARD = 'it\'s "a" $(touch made) `touch made` ; é😀\n#SBATCH --wrap=x\ntouch made'
 
 
@@ -43,6 +44,7 @@ def container(workload):
         ("4,5", {"deployment": {"num_train_gpus": 1, "num_infer_gpus": 0}}, {"trainer": [0]}),
         ("0,1,2", {}, {"inference": [2], "trainer": [0, 1]}),
         ("0,1,2", {"deployment": {"num_train_gpus": 1}}, {"inference": [1], "inference-1": [2], "trainer": [0]}),
+        ("0,1,2,3", {"inference": WIDE_REPLICAS}, {"inference": [2, 3], "trainer": [0, 1]}),
     ],
 )
 def test_a_local_run_divides_the_gpus(plan, monkeypatch, visible, settings, expected):
@@ -65,6 +67,13 @@ def test_without_gpus_ranks_are_cpu_processes_beside_a_separate_engine(plan):
     assert ("inference" in launch.processes, seats(launch)) == (True, {})
 
 
+def test_replicas_that_the_user_runs_leave_every_gpu_to_the_trainer(plan, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    launch = plan(inference={"base_urls": ["http://a.example:1/v1", "http://b.example:2"]})
+    assert launch.plan["engine_urls"] == ["http://a.example:1", "http://b.example:2"]
+    assert seats(launch) == {"trainer": ("node-0", [0, 1])}
+
+
 def run_script(folder, script, **keys):
     process = Process(name="trainer", role="trainer", command=["sh", "-c", script], log="log", **keys)
     run_locally([process], RunDirectory(folder), token="secret", stop_timeout=1, on_poll=lambda _: None)
@@ -74,6 +83,13 @@ def test_a_process_gets_its_share_of_the_visible_gpus_and_the_token(tmp_path, mo
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,GPU-abc,7")
     with pytest.raises(RunError, match=r"ends:\nGPU-abc,7 secret$"):
         run_script(tmp_path, "echo $CUDA_VISIBLE_DEVICES $TREADLE_TOKEN", gpus=[1, 2])
+
+
+@pytest.mark.parametrize(("status", "starts"), [(1, 3), (2, 1)])
+def test_a_replica_is_restarted_a_few_times_unless_its_config_is_wrong(tmp_path, status, starts):
+    with pytest.raises(RunError, match=f"exited with status {status}"):
+        run_script(tmp_path, f"echo started; exit {status}", restarts=2)
+    assert (tmp_path / "log").read_text().count("started") == starts
 
 
 def test_a_slurm_job_fills_nodes_in_order(plan):

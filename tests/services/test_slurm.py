@@ -116,10 +116,11 @@ def test_a_job_survives_a_requeue_and_a_cancel_and_ends_with_its_weights(slurm, 
 
 def test_trainer_ranks_span_two_nodes(slurm, tiny_llama, tmp_path):
     deployment = {"type": "slurm", "num_train_gpus": 2, "gpus_per_node": 1}
-    config, folder = run_file(tmp_path, tiny_llama, max_steps=2, deployment=deployment), tmp_path / "run"
+    config, folder = run_file(tmp_path, tiny_llama, max_steps=2, deployment=deployment), tmp_path / "a\\b %j\n"
     job = slurm.submit("@", config, "--model.device", "cpu", "-o", folder)
     assert slurm.outcome(job) == "COMPLETED", (folder / "logs/slurm.log").read_text()
     assert_whole(folder, 2)
     plan = json.loads((folder / "launch/plan.json").read_text())
     assert plan["engine_urls"][0].startswith("http://first:")
     assert (folder / "logs/trainer-1.log").exists()
+    assert "step 2/2" in (folder / "logs/slurm.log").read_text()

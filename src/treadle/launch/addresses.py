@@ -47,7 +47,8 @@ def unreachable_engine(plan: Plan) -> str | None:
         return None
     return (
         f"{remote[0]} is served at {plan.env_addresses[remote[0]]}, but only loopback reaches the engine at "
-        f"{local[0]}. Set inference.advertise_host to a name or address at which that server reaches the engine"
+        f"{local[0]}. Give a name or address at which that server reaches the engine in inference.advertise_host, "
+        "or in inference.base_urls if you run it yourself"
     )
 
 

@@ -66,8 +66,10 @@ def make_layout(config: TrainingConfig, local_gpus: int = 0) -> Layout:
             train, infer = _divide(local_gpus, train, infer, _replica_size(config))
         return _seat(config, train or 1, infer or 0, per_node=(train or 1) + (infer or 0), uses_gpus=uses_gpus)
     uses_gpus = device != "cpu" and bool(train or infer or device.startswith("cuda"))
-    if uses_gpus and infer is None and not _can_share(config, train or 1):
-        infer = _replica_size(config)
+    if uses_gpus and _starts_engine(config) and not _can_share(config, train or 1):
+        if infer == 0 and deployment.type == "kubernetes":
+            raise UsageError("--deployment.num-infer-gpus is 0, but this run's engine is a pod, which needs its own")
+        infer = _replica_size(config) if infer is None else infer
     return _seat(config, train or 1, infer or 0, per_node=deployment.gpus_per_node, uses_gpus=uses_gpus)
 
 
@@ -94,7 +96,9 @@ def _seat(config: TrainingConfig, ranks: int, infer: int, *, per_node: int, uses
             f"--deployment.num-infer-gpus is {infer}, but each replica takes {size} GPUs, all on one node of {per_node}"
         )
     shares_weights = not infer and _can_share(config, ranks)
-    engines = [] if infer or shares_weights or not _starts_engine(config) else [Seat(0, range(1))]
+    engines = [] if infer or shares_weights or not _starts_engine(config) else [Seat(0, range(size))]
+    if engines and uses_gpus and size > len(trainer[0].slots):
+        raise UsageError(f"--inference.gpus-per-replica is {size}; give it as many in --deployment.num-infer-gpus")
     last = trainer[-1]
     for _ in range(infer // size):
         node, first = (last.node, last.slots.stop) if last.slots.stop + size <= per_node else (last.node + 1, 0)
@@ -103,7 +107,7 @@ def _seat(config: TrainingConfig, ranks: int, infer: int, *, per_node: int, uses
 
 
 def _starts_engine(config: TrainingConfig) -> bool:
-    return isinstance(config, RunConfig)
+    return isinstance(config, RunConfig) and not config.inference.base_urls
 
 
 def _can_share(config: TrainingConfig, ranks: int) -> bool:
@@ -113,4 +117,4 @@ def _can_share(config: TrainingConfig, ranks: int) -> bool:
 
 
 def _replica_size(config: TrainingConfig) -> int:
-    return 1
+    return config.inference.gpus_per_replica if isinstance(config, RunConfig) else 1

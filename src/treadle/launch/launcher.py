@@ -152,7 +152,7 @@ def _run_here(config: TrainingConfig, layout: Layout, run: RunDirectory, shown: 
 def _submit_to_slurm(config: TrainingConfig, plan: Plan, run: RunDirectory) -> None:
     run_token(config, plan)  # The job makes its own, but a refusal should not wait in the queue.
     job = slurm.submit(run, config.deployment.slurm)
-    _say(f"Submitted job {job}. Follow it with: tail -F {shlex.quote(str(run.logs / 'slurm.log'))}")
+    _say(f"Submitted job {job}. Follow it with: tail -F {shlex.quote(str(run.logs / slurm.LOG))}")
 
 
 def _submit_to_kubernetes(config: TrainingConfig, layout: Layout, run: RunDirectory, *, resuming: bool) -> None:

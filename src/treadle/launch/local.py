@@ -2,10 +2,11 @@
 
 import re
 import signal
+import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from treadle.core.errors import RunError, TreadleError, UsageError
@@ -13,6 +14,7 @@ from treadle.core.processes import Child
 from treadle.launch.gpus import visible_gpus
 from treadle.launch.plan import Process
 from treadle.monitor.directory import RunDirectory
+from treadle.monitor.text import printable
 from treadle.serve.wire import TOKEN_VARIABLE
 
 _POLL_SECONDS = 0.1
@@ -28,6 +30,7 @@ class _Started:
     log: Path
     log_start: int
     """A resumed run appends to the log, and what an earlier attempt wrote says nothing about this one."""
+    restarts: int = 0
 
 
 def run_locally(
@@ -48,18 +51,22 @@ def run_locally(
         cleanup.callback(_stop_all, started, stop_timeout)
         for process in processes:
             started.append(_start(process, run, _environment(process, gpus, token)))
-        pids = {entry.process.name: entry.child.pid for entry in started}
-        while not (ended := [entry for entry in started if entry.child.poll() is not None]):
-            on_poll(pids)
+        while True:
+            for index, entry in enumerate(started):
+                if _may_restart(entry):
+                    started[index] = _restart(entry, run, _environment(entry.process, gpus, token))
+            ended = [entry for entry in started if entry.child.poll() is not None and not _may_restart(entry)]
+            on_poll({entry.process.name: entry.child.pid for entry in started})
+            if ended:
+                break
             time.sleep(_POLL_SECONDS)
-        on_poll(pids)
         # The orchestrator comes last in a plan, so when it fails because of another process, that one is reported.
         if ended[0].process.role != "orchestrator" or ended[0].child.poll() != 0:
             raise _failure(ended[0])
 
 
 def _environment(process: Process, gpus: list[str], token: str | None) -> dict[str, str]:
-    env = {"PYTHONUNBUFFERED": "1", **process.env, **({TOKEN_VARIABLE: token} if token else {})}
+    env = {"PYTHONUNBUFFERED": "1", **({TOKEN_VARIABLE: token} if token else {})}
     if process.gpus:
         if (needed := max(process.gpus) + 1) > len(gpus):
             raise UsageError(f"the run needs {needed} GPUs on this machine, which shows {len(gpus)}")
@@ -76,6 +83,17 @@ def _start(process: Process, run: RunDirectory, env: dict[str, str]) -> _Started
             return _Started(process, Child(process.command, output=output, env=env), log, log_start)
         except OSError as error:
             raise UsageError(f"cannot start {process.command[0]} for the {process.name}: {error.strerror}") from None
+
+
+def _may_restart(entry: _Started) -> bool:
+    """A mistake in the config would only be made again."""
+    return entry.child.poll() not in (None, UsageError.exit_status) and entry.restarts < entry.process.restarts
+
+
+def _restart(entry: _Started, run: RunDirectory, env: dict[str, str]) -> _Started:
+    entry.child.stop()
+    print(printable(f"warning: {entry.process.name} died and is started again; see {entry.log}"), file=sys.stderr)
+    return replace(_start(entry.process, run, env), restarts=entry.restarts + 1)
 
 
 def _stop_all(started: list[_Started], timeout: float) -> None:

@@ -107,16 +107,12 @@ class Manifests:
         own = by_role.get(process.role) or settings.sources.get(process.name, PodConfig())
         gpus = {settings.gpu_resource: len(process.gpus)} if process.gpus else {}
         token = {"secretKeyRef": {"name": settings.token_secret or self.name, "key": TOKEN_VARIABLE}}
-        variables = {"PYTHONUNBUFFERED": "1", **process.env}
         container = {
             "name": process.role,
             "image": own.image or settings.image,
             "command": [_literal(word) for word in command],
             "workingDir": settings.mount_path,
-            "env": [
-                *({"name": name, "value": _literal(value)} for name, value in variables.items()),
-                {"name": TOKEN_VARIABLE, "valueFrom": token},
-            ],
+            "env": [{"name": "PYTHONUNBUFFERED", "value": "1"}, {"name": TOKEN_VARIABLE, "valueFrom": token}],
             "envFrom": [{"secretRef": {"name": name}} for name in own.secrets],
             "resources": {"requests": own.requests, "limits": {**own.limits, **gpus}},
             "terminationMessagePolicy": "FallbackToLogsOnError",

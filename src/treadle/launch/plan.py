@@ -31,8 +31,8 @@ class Process(msgspec.Struct, kw_only=True):
     """Where other machines may call it."""
     reads: str | None = None
     """Which of the plan's files is its config."""
-    env: dict[str, str] = {}
-    """Environment variables, and never a secret."""
+    restarts: int = 0
+    """How often it may die and be started again before that ends the run."""
 
 
 class Plan(msgspec.Struct, kw_only=True):

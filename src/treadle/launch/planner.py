@@ -88,6 +88,7 @@ class _Planner:
     def add_engines(self, config: RunConfig) -> list[str]:
         """Returns the arguments that make the trainer host the engine, if it does."""
         site, seats = self.site, self.layout.engines
+        self.plan.engine_urls += [url.rstrip("/").removesuffix("/v1") for url in config.inference.base_urls]
         if self.layout.shares_weights:
             self.plan.shares_weights = True
             listens = self._add_engine_url(config, HEAD, site.ports.engine)
@@ -97,6 +98,7 @@ class _Planner:
             machine = name if site.isolates_servers else _node(seat)
             listens = self._add_engine_url(config, machine, port)
             process = self._add_seated("inference", name, seat, machine, port)
+            process.restarts = config.inference.max_restarts if len(seats) > 1 else 0
             self._set_engine_command(process, config, listens, port)
         machines = {process.machine for process in self.plan.processes if process.role == "inference"}
         if config.inference.advertise_host and len(machines) > 1:

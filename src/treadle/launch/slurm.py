@@ -19,6 +19,7 @@ from treadle.monitor.directory import RunDirectory
 from treadle.monitor.text import printable
 
 SCRIPT = "job.sbatch"
+LOG = "slurm.log"
 JOB_VARIABLE = "TREADLE_SLURM_JOB"
 """Set by the script, so that the launcher carries out the plan and does not submit it again."""
 
@@ -45,9 +46,12 @@ def render_script(config: TrainingConfig, plan: Plan, site: Site, working_direct
 
 
 def submit(run: RunDirectory, settings: SlurmConfig) -> str:
-    """Returns the job's id. It is submitted from `logs/`, so that no path has to survive sbatch's own patterns."""
+    """Returns the job's id. The log's path is an argument, since a line of the script could not hold every path."""
     run.logs.mkdir(exist_ok=True)
-    printed = call(["sbatch", "--parsable", str(run.launch / SCRIPT)], settings.submit_timeout, cwd=run.logs)
+    log = str(run.logs / LOG)
+    # Slurm expands patterns such as %j in it, unless it has a backslash, which then escapes.
+    log = log.replace("\\", "\\\\") if "\\" in log else log.replace("%", "%%")
+    printed = call(["sbatch", "--parsable", f"--output={log}", str(run.launch / SCRIPT)], settings.submit_timeout)
     return printed.strip().partition(";")[0]
 
 
@@ -86,7 +90,7 @@ def _options(settings: SlurmConfig, plan: Plan) -> dict[str, bool | int | str | 
         "gres": f"gpu:{gpus}" if gpus else None,
         "exclusive": nodes > 1,
         "requeue": True,
-        "output": "slurm.log",
+        "output": LOG,
         "open-mode": "append",
         "partition": settings.partition,
         "account": settings.account,

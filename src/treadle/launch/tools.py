@@ -1,15 +1,14 @@
 """Calls a cluster's own commands."""
 
 import subprocess
-from pathlib import Path
 
 from treadle.core.errors import RunError, UsageError
 
 
-def call(command: list[str], timeout: float, *, stdin: str = "", cwd: Path | None = None) -> str:
+def call(command: list[str], timeout: float, *, stdin: str = "") -> str:
     """Returns what it printed."""
     try:
-        done = subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=timeout, cwd=cwd)
+        done = subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=timeout)
     except OSError as error:
         raise UsageError(f"cannot run {command[0]}: {error.strerror}. --dry-run -o DIR needs no cluster") from None
     except subprocess.TimeoutExpired:
