@@ -22,6 +22,11 @@ async def test_tasks_and_scores_are_the_librarys(name, config, form):
     assert trace.reward == (dataset.score_answer("nonsense", entry) if "nonsense" in form else 1)
 
 
+async def test_an_answer_that_the_scorer_cannot_read_is_wrong_and_not_a_failure():
+    trace = await play_trace(block("prime_factorization"), lambda _: "No idea.")
+    assert (trace.reward, trace.metrics) == (0, {"unreadable_answer": 1})
+
+
 def test_the_splits_share_no_task_and_generators_can_be_mixed():
     def prompts(split):
         parts = {"datasets": [{"name": "leg_counting"}, {"name": "countdown", "weight": 2}]}

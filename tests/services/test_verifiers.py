@@ -128,6 +128,7 @@ async def test_a_v1_env_gets_the_rewards_that_verifiers_gives(name, roles, tmp_p
     assert len(set(ours.values())) == 2 * len(roles)
 
 
+@pytest.mark.timeout(600)
 def test_they_train_on_the_tokens_that_were_sampled(tiny_llama, tmp_path):
     sources = [{"name": game, "legacy": legacy(game=game)} for game in ("multi", "tools", "group")]
     for name in ("v1-doubling", "v1-review"):

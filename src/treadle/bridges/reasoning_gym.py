@@ -1,5 +1,7 @@
 """Any generator of the reasoning-gym library, as a taskset."""
 
+import logging
+import os
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, Literal
@@ -20,6 +22,9 @@ SYSTEM_PROMPT = "Solve the problem. End your reply with the final answer alone, 
 # The library seeds task i with seed + i, so nearby seeds give the same tasks, shifted.
 _TEST_SEED_OFFSET = 2**30
 _CACHED_ENTRIES = 4096
+_FOLLOW_SET_ORDER = ("isomorphic_strings", "knight_swap", "polynomial_multiplication", "ransom_note", "word_ladder")
+
+log = logging.getLogger(__name__)
 
 
 class ReasoningGym(Taskset):
@@ -45,6 +50,8 @@ class ReasoningGym(Taskset):
     def load(self) -> LazyTasks:
         require_extra("reasoning-gym", "reasoning_gym", "the reasoning-gym taskset")
         self._dataset = _create_dataset(self.config)
+        if self.config.name in _FOLLOW_SET_ORDER and not os.environ.get("PYTHONHASHSEED", "").isdecimal():
+            log.warning("%s makes other tasks in each process unless you set PYTHONHASHSEED=0", self.config.name)
         # An entry's metadata may hold any object, so it stays here and is not stored with its task.
         self._entry: Callable[[int], Table] = lru_cache(_CACHED_ENTRIES)(self._dataset.__getitem__)
         return LazyTasks(len(self._dataset), self._task)
@@ -58,7 +65,14 @@ class ReasoningGym(Taskset):
         if entry["question"] != task.prompt:
             raise ValueError(f"{self.config.name} did not make task {task.idx} the same way twice")
         tagged = extract_answer(trace.last_reply)
-        return float(self._dataset.score_answer(trace.last_reply.strip() if tagged is None else tagged, entry))
+        try:
+            return float(self._dataset.score_answer(trace.last_reply.strip() if tagged is None else tagged, entry))
+        except Exception:
+            # Some scorers raise on an answer in the wrong form. If the right answer scores, the fault is the model's.
+            if task.answer is None or not self._dataset.score_answer(task.answer, entry):
+                raise
+            trace.add_metric("unreadable_answer", 1)
+            return 0.0
 
     def _task(self, idx: int) -> Task:
         entry = self._entry(idx)
