@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from treadle.core.episode import Episode as Episode
     from treadle.core.errors import RunError as RunError
     from treadle.core.errors import UsageError as UsageError
+    from treadle.core.images import image_part as image_part
     from treadle.core.task import Task as Task
     from treadle.core.trace import Trace as Trace
     from treadle.envs.config import AgentConfig as AgentConfig
@@ -55,6 +56,7 @@ _HOMES = {
     "Trace": "core.trace",
     "UsageError": "core.errors",
     "evaluate": "cli.evaluate",
+    "image_part": "core.images",
     "load_run": "monitor.run",
     "metric": "envs.hooks",
     "reward": "envs.hooks",

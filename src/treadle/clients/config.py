@@ -1,7 +1,7 @@
 """Settings for reaching a model and sampling from it."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -45,6 +45,8 @@ class RendererConfig(Config):
     """`auto`, `template` (the tokenizer's chat template alone), or a family that the renderers package knows."""
     template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Variables for the chat template, such as enable_thinking."""
+    image_detail: Literal["low", "high"] = "high"
+    """For images that state none. low turns image splitting off, and keeps Qwen-VL to 512 x 512 pixels' worth."""
     load_timeout: float = Field(600, gt=0)
     """Seconds to wait for a tokenizer that is not cached yet."""
 

@@ -13,8 +13,10 @@ from treadle.clients import token_api
 from treadle.clients.config import ClientConfig
 from treadle.clients.errors import FatalModelError, ModelError
 from treadle.clients.http import Peer, base_url_of, open_session, read_key
+from treadle.clients.image_uploads import ImageUploads
 from treadle.clients.token_api import EngineInfo, GenerateRequest, Generation, ScoreRequest, Scores, WeightsUpdate
 from treadle.core.codec import Ints, from_wire, to_wire
+from treadle.core.images import Images
 
 T = TypeVar("T")
 
@@ -31,6 +33,7 @@ class EngineClient:
         self._session = session or open_session()
         self._owns_session = session is None
         self._peer = Peer(self._session, self.url, config, key, "application/msgpack")
+        self._uploads = ImageUploads(self._peer)
 
     async def __aenter__(self) -> Self:
         return self
@@ -46,13 +49,16 @@ class EngineClient:
         return await self._call(token_api.INFO_ROUTE, None, EngineInfo)
 
     async def generate(self, request: GenerateRequest) -> Generation:
-        generation = await self._call(token_api.GENERATE_ROUTE, request, Generation)
+        generation = await self._uploads.ask(
+            request, lambda body: self._call(token_api.GENERATE_ROUTE, body, Generation)
+        )
         self._check_logprobs(generation.logprobs.size, generation.token_ids.size)
         return generation
 
-    async def score(self, token_ids: Ints, temperature: float = 1.0) -> Scores:
+    async def score(self, token_ids: Ints, temperature: float = 1.0, images: Images | None = None) -> Scores:
         request = ScoreRequest(model=self.model, token_ids=np.asarray(token_ids, np.int32), temperature=temperature)
-        scores = await self._call(token_api.SCORE_ROUTE, request, Scores)
+        request.images = images
+        scores = await self._uploads.ask(request, lambda body: self._call(token_api.SCORE_ROUTE, body, Scores))
         self._check_logprobs(scores.logprobs.size, len(token_ids))
         return scores
 

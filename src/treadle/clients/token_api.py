@@ -8,11 +8,17 @@ from typing import Literal
 import msgspec
 
 from treadle.core.codec import Floats, Ints
+from treadle.core.images import Images
 
 INFO_ROUTE = "/tokens/info"
 GENERATE_ROUTE = "/tokens/generate"
 SCORE_ROUTE = "/tokens/score"
+IMAGES_ROUTE = "/tokens/images"
+"""Takes image files by digest, which later requests can then leave out."""
 WEIGHTS_ROUTE = "/admin/weights"
+
+MISSING_IMAGE = "image_not_held"
+"""In the refusal of a request that left out a file which the engine does not have."""
 
 
 class EngineInfo(msgspec.Struct, kw_only=True):
@@ -34,6 +40,7 @@ class GenerateRequest(msgspec.Struct, kw_only=True):
     seed: int | None = None
     stop_token_ids: list[int] = msgspec.field(default_factory=list)
     """These end the reply, as do the model's own end tokens."""
+    images: Images | None = None
 
 
 class Generation(msgspec.Struct, kw_only=True):
@@ -50,6 +57,7 @@ class ScoreRequest(msgspec.Struct, kw_only=True):
     model: str
     token_ids: Ints
     temperature: float = 1.0
+    images: Images | None = None
 
 
 class Scores(msgspec.Struct, kw_only=True):

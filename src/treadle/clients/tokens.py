@@ -39,6 +39,7 @@ class TokenClient(Client):
         layout = lay_out(self._renderer, trace, messages, tools)
         prompt = layout.prompt_ids(trace)
         request = self._request(prompt, sampling, None if seed is None else derive_seed(seed, len(trace.nodes)))
+        request.images = layout.prompt_images(trace)
         generation = None
         try:
             if self._seq_len is None or len(prompt) < self._seq_len:

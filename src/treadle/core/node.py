@@ -1,10 +1,12 @@
 """One message of a trace, with the tokens that it added."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 import msgspec
 
 from treadle.core.codec import Bools, Floats, Ints
+from treadle.core.images import ImageSpan
 from treadle.core.messages import Message, ToolSchema
 
 FinishReason = Literal["stop", "tool_calls", "length"]
@@ -40,6 +42,8 @@ class Node(msgspec.Struct, kw_only=True, omit_defaults=True, eq=False):
     """True for the tokens that were sampled here."""
     logprobs: Floats | None = None
     """Under the distribution really sampled from; 0 outside the mask."""
+    images: list[ImageSpan] | None = None
+    """Where images lie among these tokens. Their files are in the branch's messages."""
 
     advantages: Floats | None = None
     rl_weights: Floats | None = None
@@ -67,3 +71,15 @@ class Node(msgspec.Struct, kw_only=True, omit_defaults=True, eq=False):
             values = getattr(self, name)
             if values is not None and len(values) != self.num_tokens:
                 raise ValueError(f"a node of {self.num_tokens} tokens has {len(values)} {name}")
+        if self.images and not all(0 <= span.start < span.end <= self.num_tokens for span in self.images):
+            raise ValueError(f"a node of {self.num_tokens} tokens holds only part of an image")
+
+
+def image_spans(branch: Iterable[Node]) -> list[ImageSpan]:
+    """Counted from the branch's first token."""
+    spans, start = [], 0
+    for node in branch:
+        if node.images:
+            spans += [span.moved(start) for span in node.images]
+        start += node.num_tokens
+    return spans

@@ -7,7 +7,8 @@ import msgspec
 import numpy as np
 
 from treadle.core.codec import Bools, Floats, Ints
-from treadle.core.node import STREAMS, Node
+from treadle.core.images import Images, images_at
+from treadle.core.node import STREAMS, Node, image_spans
 from treadle.core.trace import Trace
 
 
@@ -25,6 +26,7 @@ class Sample(msgspec.Struct, kw_only=True, eq=False):
     ref_logprobs: Floats
     nodes: list[int]
     """The trace's nodes that the tokens came from, in order."""
+    images: Images | None = None
 
     @property
     def carries_loss(self) -> Bools:
@@ -63,12 +65,16 @@ def to_samples(trace: Trace) -> list[Sample]:
             for name in STREAMS
         }
         claimed.update(path)
+        spans = image_spans(nodes)
+        for span in spans:  # An image is given, and its placeholders are nothing to predict.
+            streams["ce_weights"][span.start : span.end] = 0
         samples.append(
             Sample(
                 token_ids=np.concatenate([n.token_ids for n in nodes if n.token_ids is not None], dtype=np.int32),
                 logprobs=np.concatenate([_stream(node, "logprobs") for node in nodes]),
                 temperatures=np.concatenate([_temperatures(node) for node in nodes]),
                 nodes=path,
+                images=images_at(spans, (node.message for node in nodes)),
                 **streams,
             )
         )

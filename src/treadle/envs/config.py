@@ -21,6 +21,7 @@ TASKSETS = PluginKind(
         "reverse-text": "treadle.tasksets.reverse_text:ReverseText",
         "alphabet-sort": "treadle.tasksets.alphabet_sort:AlphabetSort",
         "calculator": "treadle.tasksets.calculator:Calculator",
+        "shapes": "treadle.tasksets.shapes:Shapes",
         "wordle": "treadle.tasksets.wordle:Wordle",
         "wiki-search": "treadle.tasksets.wiki_search:WikiSearch",
         "kuhn-poker": "treadle.tasksets.kuhn_poker:KuhnPoker",

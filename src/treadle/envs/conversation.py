@@ -14,6 +14,7 @@ from treadle.core.trace import Trace
 from treadle.envs.hooks import Hook
 from treadle.envs.rules import Rules
 from treadle.envs.seats import Seat
+from treadle.envs.tool_content import Content, sendable
 from treadle.envs.tools import Tool, ToolError, run_call
 
 if TYPE_CHECKING:
@@ -81,7 +82,7 @@ class Conversation:
         content, _ = await self.tool_result(call)
         return {"role": "tool", "tool_call_id": call["id"], "content": content}
 
-    async def tool_result(self, call: dict[str, Any]) -> tuple[str, bool]:
+    async def tool_result(self, call: dict[str, Any]) -> tuple[Content, bool]:
         """What the model is told of a call, and whether that is an error."""
         self._count("tool_calls")
         try:
@@ -89,8 +90,7 @@ class Conversation:
         except ToolError as error:
             self._count("tool_errors")
             content, is_error = f"Error: {error}", True
-        # A tool that echoes an escape such as \ud800 would otherwise hand back text that cannot be sent.
-        return content.encode(errors="backslashreplace").decode(), is_error
+        return sendable(content) if isinstance(content, str) else content, is_error
 
     async def runtime(self) -> "Runtime":
         """Where this run's commands run."""

@@ -11,11 +11,12 @@ from typing import Any
 import httpx2
 from mcp import Client, MCPError, StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
-from mcp.types import INVALID_PARAMS, TextContent
+from mcp.types import INVALID_PARAMS, ImageContent, TextContent
 
 from treadle.core.errors import UsageError
 from treadle.envs.config import McpServerConfig, TimeoutConfig
 from treadle.envs.deadlines import Deadlines
+from treadle.envs.tool_content import Content, as_content
 from treadle.envs.tools import Tool, ToolError, tool_schema
 
 
@@ -73,7 +74,7 @@ async def _list_tools(server: str, client: Client, deadlines: Deadlines) -> list
 
 async def _call(
     server: str, client: Client, deadlines: Deadlines, name: str, arguments: dict[str, Any], _: Mapping[str, Any]
-) -> str:
+) -> Content:
     try:
         result = await deadlines.call(name, client.call_tool, name=name, arguments=arguments)
     except MCPError as error:
@@ -81,10 +82,19 @@ async def _call(
             raise ToolError(str(error)) from None
         # A broken server is not the model's doing, so the episode fails instead of being scored.
         raise ConnectionError(f"the MCP server {server!r} failed on a call of {name}: {error}") from None
-    parts = (part.text if isinstance(part, TextContent) else part.model_dump_json() for part in result.content)
     if result.is_error:
-        raise ToolError("\n".join(parts))
-    return "\n".join(parts)
+        raise ToolError("\n".join(map(_text, result.content)))
+    if not any(isinstance(part, ImageContent) for part in result.content):
+        return "\n".join(map(_text, result.content))
+    return as_content([_image(part) if isinstance(part, ImageContent) else _text(part) for part in result.content])
+
+
+def _text(part: Any) -> str:
+    return part.text if isinstance(part, TextContent) else str(part.model_dump_json())
+
+
+def _image(part: ImageContent) -> dict[str, Any]:
+    return {"type": "image_url", "image_url": {"url": f"data:{part.mime_type};base64,{part.data}"}}
 
 
 def _read_variable(name: str) -> str:

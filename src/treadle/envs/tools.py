@@ -11,7 +11,6 @@ from typing import Any, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
-from pydantic_core import to_json
 
 from treadle.clients.errors import ModelError
 from treadle.core.errors import UsageError
@@ -20,6 +19,7 @@ from treadle.envs.deadlines import Deadlines, HookTimeout
 from treadle.envs.hooks import Hook
 from treadle.envs.judges import JudgeError
 from treadle.envs.runtimes.base import RuntimeFailure
+from treadle.envs.tool_content import Content, as_content
 
 _ARGUMENTS_SECTION = re.compile(r"^(?:Args|Arguments|Parameters):\n((?:[ \t]+.*\n?|\n)*)", re.MULTILINE)
 _SPHINX_FIELD = re.compile(r"^:param (?:.*? )?(\w+):(.*(?:\n[ \t]+.*)*)", re.MULTILINE)
@@ -34,7 +34,7 @@ class ToolError(Exception):
 class Tool:
     name: str
     schema: ToolSchema
-    call: Callable[[dict[str, Any], Mapping[str, Any]], Awaitable[str]]
+    call: Callable[[dict[str, Any], Mapping[str, Any]], Awaitable[Content]]
     """Takes the model's arguments, and the values that hooks may ask for."""
     agent: str | None = None
 
@@ -43,7 +43,7 @@ def tool_schema(name: str, description: str, parameters: dict[str, Any]) -> Tool
     return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
 
 
-async def run_call(tools: Mapping[str, Tool], call: dict[str, Any], available: Mapping[str, Any]) -> str:
+async def run_call(tools: Mapping[str, Tool], call: dict[str, Any], available: Mapping[str, Any]) -> Content:
     name, text = call["function"]["name"], call["function"].get("arguments") or "{}"
     if name not in tools:
         raise ToolError(f"there is no tool called {name!r}. The tools are: {', '.join(tools) or 'none'}.")
@@ -73,7 +73,7 @@ def method_tool(hook: Hook, deadlines: Deadlines) -> Tool:
 
 async def _call_method(
     hook: Hook, model: type[BaseModel], deadlines: Deadlines, arguments: dict[str, Any], available: Mapping[str, Any]
-) -> str:
+) -> Content:
     try:
         checked = model.model_validate(arguments)
     except ValidationError as error:
@@ -86,7 +86,7 @@ async def _call_method(
         raise
     except Exception as error:
         raise ToolError(f"{type(error).__name__}: {error}") from error
-    return result if isinstance(result, str) else "" if result is None else to_json(result, fallback=str).decode()
+    return as_content(result)
 
 
 def _arguments_model(hook: Hook, notes: dict[str, str]) -> type[BaseModel]:

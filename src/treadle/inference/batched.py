@@ -10,11 +10,13 @@ from torch import Tensor
 
 from treadle.inference.attention import CachedAttention, SlotStore
 from treadle.inference.config import InferenceConfig
+from treadle.inference.images import without_image_keys
 from treadle.inference.jobs import GenerateJob, Job, ScoreJob, WorkDone
 from treadle.inference.layout import Chain
 from treadle.inference.prefix_tree import Cursor, PrefixTree
 from treadle.inference.sampling import Distribution, sample, score
 from treadle.models.loading import LoadedModel
+from treadle.models.vision_inputs import ImageInputs
 
 _CATCH_UP_ROUNDS = 4
 
@@ -76,18 +78,38 @@ class BatchedRunner:
         while waiting:
             job = waiting.pop()
             if not self._is_cached(job, version):
-                cursor, first_row = self._cursors[job], len(tokens)
-                start = len(cursor.slots)
-                for token in job.tokens[start : start + self._config.max_batch_tokens - first_row]:
-                    if not self._grow(cursor, token, younger=waiting):
-                        break
-                    tokens.append(token)
-                if len(tokens) > first_row:
-                    chains.append(Chain(np.array(cursor.slots), range(first_row, len(tokens))))
-                if len(cursor.slots) < len(job.tokens):
+                if chain := self._extend(job, len(tokens), younger=waiting):
+                    chains.append(chain)
+                    tokens += job.tokens[chain.positions.start : chain.positions.stop]
+                if len(self._cursors[job].slots) < len(job.tokens):
                     continue
             ready.append(job)
         return tokens, chains, ready
+
+    def _extend(self, job: Job, first_row: int, younger: list[Job]) -> Chain | None:
+        """As many of the job's next tokens as the pass and the cache have room for."""
+        cursor = self._cursors[job]
+        start = len(cursor.slots)
+        if first_row >= self._config.max_batch_tokens:
+            return None
+        end = start + self._config.max_batch_tokens - first_row
+        # An image whose tokens see each other is read in one pass, even if that makes the pass a little longer.
+        blocks = self._blocks(job, start)
+        for token in job.tokens[start : next((block.stop for block in blocks if end - 1 in block), end)]:
+            if not self._grow(cursor, token, younger):
+                break
+        while len(cursor.slots) > start and any(len(cursor.slots) in block[1:] for block in blocks):
+            self._tree.take_back(cursor)
+        end = len(cursor.slots)
+        if end == start:
+            return None
+        images = job.images.between(start, end) if job.images else None
+        return Chain(np.array(cursor.slots), range(first_row, first_row + end - start), images, blocks)
+
+    def _blocks(self, job: Job, start: int) -> tuple[range, ...]:
+        if job.images is None or not self._policy.require_vision().is_bidirectional:
+            return ()
+        return tuple(range(fill.span.start, fill.span.end) for fill in job.images.fills if fill.span.end > start)
 
     def _grow(self, cursor: Cursor, token: int, younger: list[Job]) -> bool:
         """A full cache takes room from the youngest job, which later computes again what it lost.
@@ -102,9 +124,13 @@ class BatchedRunner:
         return True
 
     def _forward(self, tokens: list[int], chains: list[Chain]) -> None:
-        positions = [p for chain in chains for p in range(len(chain.slots) - len(chain.rows), len(chain.slots))]
+        positions = [position for chain in chains for position in chain.positions]
+        images = None
+        if any(chain.images for chain in chains):
+            tokens = without_image_keys(tokens, self._policy)
+            images = ImageInputs.joined([chain.images or ImageInputs.of_text(chain.positions) for chain in chains])
         attend = CachedAttention(self._store, chains, self._policy.device)
-        hidden = self._policy.hidden_states(self._tensor(tokens), self._tensor(positions), attend)
+        hidden = self._policy.hidden_states(self._tensor(tokens), self._tensor(positions), attend, images)
         self._store.write("hidden", attend.new_slots, hidden)
         self._work.passes += 1
         self._work.tokens += len(tokens)

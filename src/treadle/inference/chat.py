@@ -19,6 +19,7 @@ from treadle.clients.rendering.renderer import Renderer
 from treadle.clients.token_api import GenerateRequest
 from treadle.core.codec import Ints
 from treadle.core.errors import TreadleError
+from treadle.core.images import Images
 from treadle.core.messages import Message
 from treadle.core.seeds import derive_seed
 from treadle.inference.chat_reply import ChatReply
@@ -52,7 +53,7 @@ class ChatService:
 
 class _Completion:
     def __init__(self, engine: "Engine", renderer: Renderer, request: ChatRequest) -> None:
-        prompt, generation_prompt = _render(renderer, request)
+        prompt, generation_prompt, images = _render(renderer, request)
         self._engine = engine
         self._request = request
         self._generate = GenerateRequest(
@@ -63,6 +64,7 @@ class _Completion:
             top_p=request.top_p,
             top_k=request.top_k,
             stop_token_ids=renderer.end_token_ids,
+            images=images,
         )
         engine.check(self._generate)  # Once a stream has begun, it is too late to refuse.
         self._ends = {*renderer.end_token_ids, *engine.policy.end_token_ids}
@@ -141,18 +143,18 @@ class _Completion:
         return {"usage": {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}}
 
 
-def _render(renderer: Renderer, request: ChatRequest) -> tuple[Ints, Ints]:
-    """The prompt, and the end of it that opens the reply."""
+def _render(renderer: Renderer, request: ChatRequest) -> tuple[Ints, Ints, Images | None]:
+    """The prompt, the end of it that opens the reply, and its images."""
     tools = request.offered_tools
     try:
         if tools:
             renderer.require_tool_calls()
-        prompt = renderer.render(request.messages, tools, add_generation_prompt=True)
+        prompt, images = renderer.render_with_images(request.messages, tools, add_generation_prompt=True)
         history = renderer.render(request.messages, tools)[: len(prompt)]
     except ModelError as error:
         raise BadRequest(str(error)) from None
     shared = int((prompt[: len(history)] == history).cumprod().sum())
-    return prompt, prompt[shared:]
+    return prompt, prompt[shared:], images
 
 
 async def _send(response: web.StreamResponse, event: _Json) -> None:

@@ -39,13 +39,16 @@ class _Tool(msgspec.Struct):
     type: Literal["function"] = "function"
 
 
-class _Text(msgspec.Struct):
-    type: Literal["text"]
+class _Text(msgspec.Struct, tag="text"):
     text: str
 
 
+class _Image(msgspec.Struct, tag="image_url"):
+    image_url: dict[str, str | None]
+
+
 class _Message(msgspec.Struct):
-    content: str | list[_Text] | None = None
+    content: str | list[_Text | _Image] | None = None
     reasoning_content: str | None = None
     tool_calls: list[_Tool] | None = None
 

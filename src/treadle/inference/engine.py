@@ -19,6 +19,7 @@ from treadle.inference.batched import BatchedRunner
 from treadle.inference.cache_size import cache_tokens
 from treadle.inference.config import InferenceConfig
 from treadle.inference.errors import BadRequest
+from treadle.inference.images import ImageStore, with_image_keys
 from treadle.inference.jobs import GenerateJob, Job, Runner, ScoreJob, WorkDone
 from treadle.inference.linear import with_tuned_products
 from treadle.inference.plain import PlainRunner
@@ -40,6 +41,7 @@ class Engine:
     ) -> None:
         self.policy = policy
         self.work = WorkDone()
+        self.images = ImageStore(policy)
         self._config = config
         self._version = version
         self._cache_tokens = cache_tokens(policy, config, max_seq_len)
@@ -64,8 +66,10 @@ class Engine:
         """Cancelling the await ends the work. `on_token` is called on the engine's thread and must not raise."""
         self.check(request)
         room = self._max_seq_len - len(request.prompt_ids)
+        images = await self.images.inputs(request.prompt_ids, request.images)
         job = GenerateJob(
-            tokens=request.prompt_ids.tolist(),
+            tokens=with_image_keys(request.prompt_ids, images),
+            images=images,
             distribution=Distribution(request.temperature, request.top_k, request.top_p),
             # Without a seed the system's entropy is used, so replicas never repeat each other.
             random=np.random.default_rng(None if request.seed is None else request.seed % 2**64),
@@ -83,7 +87,9 @@ class Engine:
             raise BadRequest(f"scoring needs a temperature above 0, got {request.temperature}")
         if len(tokens) == 1:
             return Scores(logprobs=np.zeros(1, np.float32), version=self._version)
-        job = ScoreJob(tokens=tokens[:-1], targets=tokens[1:], temperature=request.temperature)
+        images = await self.images.inputs(request.token_ids, request.images)
+        keys = with_image_keys(request.token_ids[:-1], images)
+        job = ScoreJob(tokens=keys, images=images, targets=tokens[1:], temperature=request.temperature)
         scores: Scores = await self._submit(job)
         return scores
 

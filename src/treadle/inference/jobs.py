@@ -11,12 +11,14 @@ import numpy as np
 from treadle.clients.token_api import Generation, Scores
 from treadle.core.codec import Floats
 from treadle.inference.sampling import Distribution
+from treadle.models.vision_inputs import ImageInputs
 
 
 @dataclass(kw_only=True, eq=False)
 class Job:
     tokens: list[int]
-    """What the model must have read before the job can go on."""
+    """What the model must have read before the job can go on. A negative number opens an image, and is its key."""
+    images: ImageInputs | None = None
     future: Future[Any] = field(default_factory=Future)
     """Stays pending while the job runs, so the caller can cancel it at any time."""
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from treadle.core.codec import Bools
+from treadle.models.vision_inputs import ImageInputs
 
 Indices = np.ndarray[Any, np.dtype[np.int64]]
 
@@ -27,6 +28,14 @@ class Chain:
     """Of the whole sequence so far. The new tokens are its last."""
     rows: range
     """Where the new tokens are in the pass."""
+    images: ImageInputs | None = None
+    """Of the new tokens."""
+    blocks: tuple[range, ...] = ()
+    """Runs of positions whose tokens all see each other. The chain never ends inside one."""
+
+    @property
+    def positions(self) -> range:
+        return range(len(self.slots) - len(self.rows), len(self.slots))
 
 
 @dataclass(frozen=True)
@@ -108,7 +117,7 @@ def _fits(batch: list[_Group], group: _Group) -> bool:
 
 def _pad(groups: list[_Group]) -> AttentionBatch:
     queries, keys = max(group.queries for group in groups), groups[0].keys
-    rows, query_positions = np.zeros((2, len(groups), queries), np.int64)
+    rows, query_positions, last_seen = np.zeros((3, len(groups), queries), np.int64)
     slots, key_positions = np.zeros((2, len(groups), keys), np.int64)
     visible = np.zeros((len(groups), queries, keys), np.bool_)
     for index, group in enumerate(groups):
@@ -117,12 +126,14 @@ def _pad(groups: list[_Group]) -> AttentionBatch:
             start, end = end, end + len(chain.rows)
             positions = np.arange(len(places))
             rows[index, start:end] = chain.rows
-            query_positions[index, start:end] = positions[-len(chain.rows) :]
+            query_positions[index, start:end] = last_seen[index, start:end] = positions[-len(chain.rows) :]
+            for block in chain.blocks:
+                last_seen[index, start:end][np.isin(query_positions[index, start:end], block)] = block[-1]
             slots[index, places] = chain.slots
             key_positions[index, places] = positions
             visible[index, start:end][:, places] = True
-        for padded in (rows, query_positions, visible):
+        for padded in (rows, query_positions, last_seen, visible):
             padded[index, end:] = padded[index, 0]
         slots[index, group.keys :] = slots[index, 0]
-    visible &= key_positions[:, None, :] <= query_positions[:, :, None]
+    visible &= key_positions[:, None, :] <= last_seen[:, :, None]
     return AttentionBatch(rows, slots, visible, query_positions, key_positions)

@@ -68,6 +68,14 @@ class PrefixTree:
         self._move(cursor, entry)
         return True
 
+    def take_back(self, cursor: Cursor) -> None:
+        """Undoes the cursor's latest `grow`, before any other cursor has followed it."""
+        entry = cursor.tip
+        assert entry.parent is not None
+        self._move(cursor, entry.parent)
+        del entry.parent.children[entry.token]
+        self._free.append(cursor.slots.pop())
+
     def start_over(self) -> None:
         """Cursors opened from now on find an empty tree. Those already open keep their paths and can grow them."""
         self._root = _Entry()

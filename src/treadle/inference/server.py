@@ -45,6 +45,7 @@ async def serve_engine(engine: "Engine", host: str, port: int | None) -> AsyncIt
             web.get(token_api.INFO_ROUTE, partial(_info, engine)),
             web.post(token_api.GENERATE_ROUTE, partial(_generate, engine)),
             web.post(token_api.SCORE_ROUTE, partial(_score, engine)),
+            web.post(token_api.IMAGES_ROUTE, partial(_add_images, engine)),
             web.post(token_api.WEIGHTS_ROUTE, partial(_update_weights, engine)),
         ]
     )
@@ -126,6 +127,11 @@ async def _generate(engine: "Engine", request: web.Request) -> web.Response:
 
 async def _score(engine: "Engine", request: web.Request) -> web.Response:
     return _packed(await engine.score(await _unpacked(request, ScoreRequest)))
+
+
+async def _add_images(engine: "Engine", request: web.Request) -> web.Response:
+    await engine.images.add(await _unpacked(request, dict[str, bytes]))
+    return web.Response(status=204)
 
 
 async def _update_weights(engine: "Engine", request: web.Request) -> web.Response:

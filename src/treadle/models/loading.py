@@ -13,15 +13,19 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 from transformers.utils.logging import disable_progress_bar
 
+from treadle.clients.rendering.image_formats import IMAGE_FORMATS
 from treadle.core.errors import UsageError
+from treadle.core.images import ImageError
 from treadle.models.attention import Attend
 from treadle.models.config import ModelConfig
 from treadle.models.lora import Adapter, is_adapter
 from treadle.models.memory import is_out_of_memory
 from treadle.models.startup_check import choose_attention
+from treadle.models.vision import Vision, load_vision
+from treadle.models.vision_inputs import ImageInputs
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +45,14 @@ class LoadedModel:
     """Whether `attend` alone decides what a token sees. If not, each pass must be one whole sequence."""
     dtype: torch.dtype = torch.float32
     adapter: Adapter | None = None
+    vision: Vision | None = None
+
+    def require_vision(self) -> Vision:
+        if self.vision is None:
+            raise ImageError(f"{self.name} takes no images")
+        if self.vision.is_bidirectional and not self.shares_prefixes:
+            raise ImageError(f"{self.name} can take images only with tree attention, and it failed that check")
+        return self.vision
 
     @cached_property
     def text_config(self) -> Any:
@@ -77,17 +89,23 @@ class LoadedModel:
         for weight in weights:
             weight.data = weight.data.to(self.dtype)
 
-    def hidden_states(self, input_ids: Tensor, position_ids: Tensor, attend: Attend | None) -> Tensor:
+    def hidden_states(
+        self, input_ids: Tensor, position_ids: Tensor, attend: Attend | None, images: ImageInputs | None = None
+    ) -> Tensor:
         """From [N] ids and positions to [N, hidden]. With no `attend` the tokens are one plain sequence."""
         if attend is not None and not self.shares_prefixes:
             raise ValueError(f"{self.name} cannot be given an attention function; run one sequence at a time")
         inputs = {"position_ids": position_ids[None], "attend": attend} if attend is not None else {}
-        hidden: Tensor = self.module.base_model(input_ids=input_ids[None], use_cache=False, **inputs)[0]
+        if images is None:
+            hidden: Tensor = self.module.base_model(input_ids=input_ids[None], use_cache=False, **inputs)[0]
+        else:
+            inputs |= self.require_vision().decoder_arguments(input_ids, images)
+            hidden = self.module.get_decoder()(use_cache=False, **inputs)[0]
         return hidden.squeeze(0)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The output head in fp32, with the scale or soft cap that the model's own forward pass applies."""
-        logits: Tensor = self.module.get_output_embeddings()(hidden).float()
+        logits: Tensor = self.module.get_output_embeddings()(hidden.to(self.dtype)).float()
         scale, cap = self._logit_scale_and_cap
         if scale != 1:
             logits = logits * scale
@@ -116,6 +134,8 @@ class LoadedModel:
         if differing := ours.items() ^ theirs.items():
             raise UsageError(f"the weights in {path} are not those of {self.name}: {min(differing)[0]} differs")
         self.module.load_state_dict(weights)
+        if self.vision:
+            self.vision.forget()
 
     def merged_with(self, adapter: Path) -> Self:
         """A new model on the CPU. The base is read again, because the one in memory may be rounded or sharded."""
@@ -138,6 +158,8 @@ class LoadedModel:
         config.save_pretrained(folder)
         if with_tokenizer:
             self.tokenizer.save_pretrained(folder)
+            if self.vision:
+                self.vision.save_processor(folder)
 
 
 @contextmanager
@@ -173,13 +195,16 @@ def read_model(config: ModelConfig) -> LoadedModel:
         logger.warning("%s runs one branch per row, which is slower than sharing prefixes: %s", model.name, obstacle)
     else:
         logger.info("%s shares prefixes: a probe tree matches its plain forward pass", model.name)
+    model.vision = load_vision(config, module)
     model.device, model.dtype = device, _pick_dtype(config.dtype, device)
     return model
 
 
 def _read_module(name: str) -> Any:
     try:
-        module, report = AutoModelForCausalLM.from_pretrained(
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        kind = AutoModelForImageTextToText if config.model_type in IMAGE_FORMATS else AutoModelForCausalLM
+        module, report = kind.from_pretrained(
             name, dtype=torch.float32, attn_implementation="eager", output_loading_info=True, trust_remote_code=False
         )
     except Exception as error:  # The hub, the config and the weights' reader each have exceptions of their own.

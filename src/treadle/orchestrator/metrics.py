@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from statistics import fmean
 
 from treadle.core.episode import Episode
+from treadle.core.images import image_parts
 from treadle.core.trace import Failure, Trace
 from treadle.monitor.records import Row
 from treadle.orchestrator.batch import Batch, staleness
@@ -65,6 +66,7 @@ def batch_row(batch: Batch) -> Row:
         "tokens/total": batch.total_tokens,
         "off_policy/mean": fmean(lags),
         "off_policy/max": max(lags),
+        **_images(fresh),
         **prefixed("episodes", _outcomes(batch.episodes)),
         **Counter(f"filters/{name}" for episode in batch.episodes for name in episode.filters),
     }
@@ -72,6 +74,19 @@ def batch_row(batch: Batch) -> Row:
         row |= Tally(episode for episode in episodes if episode.status != "stale").row(f"train/{name}")
         row |= prefixed(f"train/{name}", _outcomes(episodes))
     return row
+
+
+def _images(episodes: list[Episode]) -> Row:
+    """A message that did not fit in seq_len is on its trace, but has no tokens."""
+    was_cut = [
+        node.token_ids is None and trace.stop_reason == "seq_len"
+        for episode in episodes
+        for trace in episode.traces
+        if trace.trainable
+        for node in trace.nodes
+        for _ in image_parts(node.message)
+    ]
+    return {"images/total": len(was_cut), "images/cut": sum(was_cut)} if was_cut else {}
 
 
 def _agent_values(trace: Trace) -> list[tuple[str, float]]:

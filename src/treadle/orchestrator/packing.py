@@ -12,6 +12,7 @@ import numpy as np
 
 from treadle.core.codec import Floats, Ints
 from treadle.core.errors import RunError
+from treadle.core.images import Grid, Images, ImageSpan
 from treadle.core.samples import Sample
 from treadle.orchestrator.cuts import plan_passes
 from treadle.orchestrator.trainer_api import MicroBatch, Targets
@@ -48,11 +49,13 @@ class _Branch:
     start: int
     targets: np.ndarray
     """The indices of the sample's tokens that carry loss."""
+    keys: Ints
+    """What branches are compared by: the sample's tokens, but with each image's own number for its first."""
 
     @property
     def inputs(self) -> Ints:
         """No loss depends on the last target itself as an input, nor on anything after it."""
-        return self.sample.token_ids[: self.targets[-1]]
+        return self.keys[: self.targets[-1]]
 
 
 def pack(
@@ -63,7 +66,11 @@ def pack(
     Micro-batch i is for rank `i % ranks`, and every rank gets as many. `pair_cost` is that of `TrainerInfo`.
     """
     starts = [0, *accumulate(len(sample.token_ids) for sample in samples)]
-    branches = [_Branch(s, start, np.flatnonzero(s.carries_loss)) for s, start in zip(samples, starts, strict=False)]
+    numbers: dict[tuple[str, Grid], int] = {}
+    branches = [
+        _Branch(sample, start, np.flatnonzero(sample.carries_loss), _keys(sample, numbers))
+        for sample, start in zip(samples, starts, strict=False)
+    ]
     branches = [branch for branch in branches if len(branch.targets)]
     if not branches:
         return PackedBatch([], np.zeros(0, np.int64), starts)
@@ -74,10 +81,21 @@ def pack(
     shared = [0, *(_common_length(a.inputs, b.inputs) for a, b in pairwise(branches))]
     lengths = [len(branch.inputs) for branch in branches]
     passes = plan_passes(lengths, shared, max_tokens if shares_prefixes else 0, ranks, pair_cost)
+    unsent = {digest: file for sample in samples if sample.images for digest, file in sample.images.files.items()}
     merged = [
-        _merge([branches[i] for i in run], [0, *(shared[i] for i in run[1:])]) if run else _idle() for run in passes
+        _merge([branches[i] for i in run], [0, *(shared[i] for i in run[1:])], unsent) if run else _idle()
+        for run in passes
     ]
     return PackedBatch([batch for batch, _ in merged], np.concatenate([origins for _, origins in merged]), starts)
+
+
+def _keys(sample: Sample, numbers: dict[tuple[str, Grid], int]) -> Ints:
+    if sample.images is None:
+        return sample.token_ids
+    keys = sample.token_ids.copy()
+    for span in sample.images.spans:
+        keys[span.start] = numbers.setdefault(span.key, -1 - len(numbers))
+    return keys
 
 
 def _common_length(a: Ints, b: Ints) -> int:
@@ -94,17 +112,22 @@ def _idle() -> tuple[MicroBatch, np.ndarray]:
     return MicroBatch(token_ids=zero, depths=zero, subtree_end=zero + 1, targets=targets), np.zeros(0, np.int64)
 
 
-def _merge(branches: list[_Branch], shared: list[int]) -> tuple[MicroBatch, np.ndarray]:
-    """One micro-batch of sorted branches, and its targets' origins."""
+def _merge(branches: list[_Branch], shared: list[int], unsent: dict[str, bytes]) -> tuple[MicroBatch, np.ndarray]:
+    """One micro-batch of sorted branches, and its targets' origins. It takes the files that it needs from `unsent`."""
     size = sum(len(branch.inputs) for branch in branches) - sum(shared)
     token_ids, depths, subtree_end = np.empty(size, np.int32), np.empty(size, np.int32), np.full(size, size, np.int32)
     path = np.zeros(0, np.int32)  # Where the tokens of the latest branch lie in the micro-batch.
     end = 0
     positions = []
+    spans: list[ImageSpan] = []
     for branch, common in zip(branches, shared, strict=True):
         start, end = end, end + len(branch.inputs) - common
         subtree_end[path[common:]] = start
-        token_ids[start:end] = branch.inputs[common:]
+        token_ids[start:end] = branch.sample.token_ids[common : len(branch.inputs)]
+        if branch.sample.images:
+            spans += [
+                s.moved(start - common) for s in branch.sample.images.spans if common <= s.start < len(branch.inputs)
+            ]
         depths[start:end] = np.arange(common, len(branch.inputs))
         path = np.concatenate([path[:common], np.arange(start, end, dtype=np.int32)])
         positions.append(path[branch.targets - 1])
@@ -114,4 +137,8 @@ def _merge(branches: list[_Branch], shared: list[int]) -> tuple[MicroBatch, np.n
     order = np.concatenate(positions).argsort(kind="stable")
     targets = Targets(**{name: np.concatenate(parts)[order] for name, parts in columns.items()})
     origins = np.concatenate([branch.start + branch.targets for branch in branches])[order]
-    return MicroBatch(token_ids=token_ids, depths=depths, subtree_end=subtree_end, targets=targets), origins
+    files = {span.digest: unsent.pop(span.digest) for span in spans if span.digest in unsent}
+    images = Images(spans, files) if spans else None
+    return MicroBatch(
+        token_ids=token_ids, depths=depths, subtree_end=subtree_end, targets=targets, images=images
+    ), origins

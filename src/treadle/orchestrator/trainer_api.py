@@ -3,6 +3,7 @@
 import msgspec
 
 from treadle.core.codec import Floats, Ints
+from treadle.core.images import Images
 from treadle.core.samples import TokenCounts
 
 CONTENT_TYPE = "application/msgpack"
@@ -50,6 +51,8 @@ class MicroBatch(msgspec.Struct, kw_only=True, eq=False):
     subtree_end: Ints
     """Token `q` sees token `k` when `k <= q < subtree_end[k]`."""
     targets: Targets
+    images: Images | None = None
+    """A file travels only with the step's first micro-batch that shows it."""
 
 
 class StepRequest(msgspec.Struct, kw_only=True):

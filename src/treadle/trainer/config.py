@@ -92,6 +92,14 @@ class TrainerModelConfig(Config):
     """Run the decoder's layers through torch.compile in training."""
     head_chunk_logits: int | None = Field(None, ge=1)
     """The most logits (positions times vocabulary) computed at once. Unset: 2^27 on CUDA and 2^24 elsewhere."""
+    freeze_vision: bool = True
+    """Leave a vision-language model's image encoder as it is, so that its outputs can be reused."""
+
+    @model_validator(mode="after")
+    def _check_vision(self) -> Self:
+        if self.lora and not self.freeze_vision:
+            raise ValueError("LoRA adapts only the decoder, so freeze_vision cannot be false with it")
+        return self
 
 
 class TrainerConfig(Config):

@@ -16,16 +16,19 @@ from torch import Tensor
 from treadle.clients.token_api import Scores
 from treadle.core.codec import Ints
 from treadle.core.errors import RunError, UsageError
+from treadle.core.images import Images
 from treadle.core.samples import TokenCounts
 from treadle.models.loading import LoadedModel
 from treadle.models.lora import Adapter
 from treadle.models.memory import is_out_of_memory, take_peak_bytes
 from treadle.models.startup_check import training_attention
+from treadle.models.vision_inputs import WholeImageAttention
 from treadle.orchestrator.trainer_api import MicroBatch, StepReply, StepRequest, TrainerInfo
 from treadle.trainer.checkpoint import CheckpointState, read_checkpoint, write_checkpoint
 from treadle.trainer.config import TrainerConfig
 from treadle.trainer.export import collect_weights, write_export, write_for_engine
 from treadle.trainer.head import head_chunks
+from treadle.trainer.images import image_inputs, with_own_files
 from treadle.trainer.layer_options import apply_layer_options
 from treadle.trainer.objective import Objective, Results, TargetTensors
 from treadle.trainer.optimizer import Optimizer, learning_rate, place_with_masters
@@ -62,6 +65,8 @@ class Trainer:
         self._max_steps = max_steps
         self._seq_len = seq_len
         self._chunk_logits = config.model.head_chunk_logits or 1 << (27 if model.device.type == "cuda" else 24)
+        if model.vision:
+            model.vision.set_trained(not config.model.freeze_vision)
         if config.model.lora:
             model.adapter = Adapter.new(model.module, config.model.lora, seed)
         apply_layer_options(model.module, config.model)
@@ -114,6 +119,8 @@ class Trainer:
             with updating(request.step):
                 if updated:
                     self.optimizer.update(lr, grad_norm)
+                    if self.model.vision and self.model.vision.is_trained:
+                        self.model.vision.forget()
         finally:
             self.optimizer.drop_gradients()
         self.last_step = request.step
@@ -124,12 +131,13 @@ class Trainer:
     def backward(self, micro_batches: list[MicroBatch], counts: TokenCounts) -> Results:
         """Adds the batch's gradient to the optimizer's. Every rank calls it with the whole batch."""
         objective = Objective(self._config, counts)
+        micro_batches = with_own_files(micro_batches)
         own = [self._pass(batch, objective) for batch in micro_batches[self.ranks.rank :: self.ranks.size]]
         return Results.joined([results for a_round in zip(*self.ranks.gather(own), strict=True) for results in a_round])
 
     def _pass(self, batch: MicroBatch, objective: Objective) -> Results:
         targets = TargetTensors.of(batch.targets, self.model.device)
-        hidden = self._hidden_states(batch.token_ids, batch.depths, batch.subtree_end)
+        hidden = self._hidden_states(batch.token_ids, batch.depths, batch.subtree_end, batch.images)
         # The graph is cut here, so that each chunk's logits are freed before the next chunk's are made.
         cut = hidden.detach().requires_grad_()
         parts = []
@@ -150,9 +158,9 @@ class Trainer:
         self.ranks.announce("measure", micro_batches)
         total = 0.0
         with self._explaining_memory():
-            for batch in micro_batches[self.ranks.rank :: self.ranks.size]:
+            for batch in with_own_files(micro_batches)[self.ranks.rank :: self.ranks.size]:
                 targets = TargetTensors.of(batch.targets, self.model.device)
-                hidden = self._hidden_states(batch.token_ids, batch.depths, batch.subtree_end)
+                hidden = self._hidden_states(batch.token_ids, batch.depths, batch.subtree_end, batch.images)
                 for chunk in head_chunks(self.model, hidden, targets.positions, self._chunk_logits):
                     ones = torch.ones_like(targets.temperatures[chunk.targets])
                     total += chunk.score(targets.token_ids[chunk.targets], ones)[0].sum().item()
@@ -168,7 +176,7 @@ class Trainer:
         self._check_token_ids(token_ids)
         self.ranks.announce("score", token_ids, temperature)
         length = len(token_ids) - 1
-        hidden = self._hidden_states(token_ids[:-1], np.arange(length), np.full(length, length))
+        hidden = self._hidden_states(token_ids[:-1], np.arange(length), np.full(length, length), None)
         positions, targets = torch.arange(length, device=hidden.device), self._indices(token_ids[1:])
         temperatures = torch.full((length,), float(temperature), device=hidden.device)
         logprobs = [temperatures.new_zeros(1)]
@@ -227,10 +235,15 @@ class Trainer:
             remedies = "; ".join(self._config.memory_remedies(self._seq_len))
             raise RunError(f"the trainer ran out of memory on {self.model.device}. To need less: {remedies}") from error
 
-    def _hidden_states(self, token_ids: Ints, depths: np.ndarray, subtree_end: np.ndarray) -> Tensor:
+    def _hidden_states(
+        self, token_ids: Ints, depths: np.ndarray, subtree_end: np.ndarray, images: Images | None
+    ) -> Tensor:
         positions = self._indices(depths)
         attend = self._attention(positions, self._indices(subtree_end)) if self.model.shares_prefixes else None
-        body = partial(self.model.hidden_states, self._indices(token_ids), positions, attend)
+        if attend and images and self.model.require_vision().is_bidirectional:
+            attend = WholeImageAttention(attend, images.spans, positions, self._indices(subtree_end))
+        inputs = image_inputs(self.model, token_ids, depths, subtree_end, images)
+        body = partial(self.model.hidden_states, self._indices(token_ids), positions, attend, inputs)
         hidden: Tensor = self._sharded(body) if self._sharded else body()
         return hidden
 
@@ -249,7 +262,8 @@ class Trainer:
     def _check_batches(self, micro_batches: list[MicroBatch]) -> None:
         if len(micro_batches) % self.ranks.size:
             raise UsageError(f"{self.ranks.size} ranks cannot share {len(micro_batches)} micro-batches equally")
-        for batch in micro_batches:
+        for batch in with_own_files(micro_batches):
+            image_inputs(self.model, batch.token_ids, batch.depths, batch.subtree_end, batch.images)
             self._check_token_ids(batch.token_ids)
             self._check_token_ids(batch.targets.token_ids)
             if not (batch.targets.temperatures > 0).all():

@@ -6,6 +6,7 @@ it did then, the reply's own ids stand for it, however they were spelled or spac
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
@@ -13,8 +14,9 @@ from treadle.clients.history import match_history, new_node, same_message
 from treadle.clients.rendering.renderer import Renderer
 from treadle.clients.rendering.template import TemplateError
 from treadle.core.codec import Floats, Ints
+from treadle.core.images import Images, ImageSpan, images_at
 from treadle.core.messages import Message, ToolSchema, text_of
-from treadle.core.node import Node
+from treadle.core.node import Node, image_spans
 from treadle.core.trace import Trace
 
 _OPENING_MESSAGES = 4  # What a local template may look at from anywhere.
@@ -26,16 +28,26 @@ class Layout:
     """The trace's nodes that the prompt starts with."""
     added: list[tuple[Message, Ints]]
     generation_prompt: Ints
+    images: list[ImageSpan]
+    """Those among the added tokens, counted from the first of them."""
 
     def prompt_ids(self, trace: Trace) -> Ints:
         kept = [ids for index in self.kept if (ids := trace.nodes[index].token_ids) is not None]
         return np.concatenate([*kept, *(ids for _, ids in self.added), self.generation_prompt])
 
+    def prompt_images(self, trace: Trace) -> Images | None:
+        kept = [trace.nodes[index] for index in self.kept]
+        spans = image_spans(kept) + [span.moved(sum(node.num_tokens for node in kept)) for span in self.images]
+        return images_at(spans, chain((node.message for node in kept), (message for message, _ in self.added)))
+
     def add_to(self, trace: Trace, tools: list[ToolSchema] | None) -> int | None:
         """Returns the node that the reply will follow."""
         parent = self.kept[-1] if self.kept else None
+        start = 0
         for message, ids in self.added:
-            parent = _find_or_add(trace, new_node(parent, message, tools), ids)
+            images = [span.moved(-start) for span in self.images if start <= span.start < start + len(ids)]
+            parent = _find_or_add(trace, new_node(parent, message, tools), ids, images or None)
+            start += len(ids)
         return parent
 
 
@@ -116,8 +128,10 @@ def _encode(
     starts = [offset]
     for count in range(first + 1, len(messages) + 1):
         starts.append(_end_of_last(renderer, messages[:count], tools, text, starts[-1]))
-    *pieces, generation_prompt = renderer.tokenizer.encode_pieces(text, starts)
-    return Layout(kept, list(zip(messages[first:], pieces, strict=True)), generation_prompt)
+    (*pieces, generation_prompt), images = renderer.encode_pieces(text, starts)
+    if images and images[-1].end > sum(map(len, pieces)):
+        raise TemplateError("the chat template writes an image after the end of the last message")
+    return Layout(kept, list(zip(messages[first:], pieces, strict=True)), generation_prompt, images)
 
 
 def _end_of_last(
@@ -137,7 +151,7 @@ def _end_of_last(
     return end.end() + text.startswith("\n", end.end()) if end else start
 
 
-def _find_or_add(trace: Trace, node: Node, ids: Ints) -> int:
+def _find_or_add(trace: Trace, node: Node, ids: Ints, images: list[ImageSpan] | None) -> int:
     """Reuses an equal node. One that was recorded without tokens gets them now."""
     for index in range((node.parent or 0), len(trace.nodes)):
         other = trace.nodes[index]
@@ -146,8 +160,10 @@ def _find_or_add(trace: Trace, node: Node, ids: Ints) -> int:
         if same_message(other.message, node.message):
             if other.token_ids is None:
                 set_tokens(other, ids)
+                other.images = images
                 return index
-            if np.array_equal(other.token_ids, ids):
+            if np.array_equal(other.token_ids, ids) and other.images == images:
                 return index
     set_tokens(node, ids)
+    node.images = images
     return trace.add_node(node)

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from treadle.clients.config import RendererConfig
+from treadle.clients.rendering.image_formats import IMAGE_FORMATS, ImageFormat
 from treadle.core.errors import UsageError, require_extra
 
 if TYPE_CHECKING:
@@ -44,9 +45,24 @@ def load_renderer(model: str, config: RendererConfig | None = None) -> "Renderer
             built = _build_spec(model) if "torch" in sys.modules else _build_spec_in_child(model, config.load_timeout)
             spec = msgspec.json.decode(built, type=TokenizerSpec)
             _store(entry, built)
+        if image_format := load_image_format(model, model_config):
+            # Where the processor has a template of its own, the tokenizer's may know nothing of images.
+            spec.chat_template = _read_json(model, "chat_template.json").get("chat_template", spec.chat_template)
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot load the tokenizer of {model} (a folder or a hub id): {error}") from None
-    return Renderer(model, spec, config, end_ids)
+    return Renderer(model, spec, config, end_ids, image_format)
+
+
+def load_image_format(model: str, model_config: dict[str, Any]) -> ImageFormat | None:
+    """None for a model that takes no images. Raises `ValueError` or `OSError` for settings that cannot be read."""
+    if (kind := IMAGE_FORMATS.get(model_config.get("model_type", ""))) is None:
+        return None
+    processor = _read_json(model, "processor_config.json").get("image_processor")
+    processor = processor or _read_json(model, "preprocessor_config.json")
+    try:
+        return kind(model_config, processor) if processor else None
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"its image processor's config has a missing or malformed setting: {error}") from None
 
 
 def _end_ids(value: Any) -> list[int]:
@@ -56,7 +72,7 @@ def _end_ids(value: Any) -> list[int]:
     return ids
 
 
-def _find_file(model: str, name: str) -> Path | None:
+def find_file(model: str, name: str) -> Path | None:
     if (folder := Path(model).expanduser()).is_dir():
         return folder / name if (folder / name).is_file() else None
     from huggingface_hub import hf_hub_download
@@ -69,7 +85,7 @@ def _find_file(model: str, name: str) -> Path | None:
 
 
 def _read_json(model: str, name: str) -> dict[str, Any]:
-    path = _find_file(model, name)
+    path = find_file(model, name)
     try:
         return dict(json.loads(path.read_bytes())) if path else {}
     except (ValueError, TypeError) as error:
@@ -78,7 +94,7 @@ def _read_json(model: str, name: str) -> dict[str, Any]:
 
 def _cache_entry(model: str, model_type: str | None) -> Path:
     """Named after all that the tokenizer is built from, so an entry is never out of date."""
-    settings = _find_file(model, "tokenizer_config.json")
+    settings = find_file(model, "tokenizer_config.json")
     if settings is None:
         raise ValueError("no tokenizer_config.json was found")
     key = hashlib.blake2b(repr((_CACHE_FORMAT, version("transformers"), model_type)).encode(), digest_size=16)

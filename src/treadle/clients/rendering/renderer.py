@@ -10,6 +10,8 @@ import numpy as np
 from treadle.clients.config import RendererConfig
 from treadle.clients.errors import FatalModelError
 from treadle.clients.rendering import tags
+from treadle.clients.rendering.image_formats import ImageFormat
+from treadle.clients.rendering.image_tags import ImageTags, has_tags
 from treadle.clients.rendering.parsing import choose_parser
 from treadle.clients.rendering.template import (
     PROBE_ANSWER,
@@ -22,14 +24,23 @@ from treadle.clients.rendering.template import (
 from treadle.clients.rendering.tokenizer import Tokenizer, TokenizerSpec
 from treadle.core.codec import Ints
 from treadle.core.errors import UsageError
+from treadle.core.images import ImageError, Images, ImageSpan, images_at
 from treadle.core.messages import Message, ToolSchema
 
 
 class Renderer:
-    def __init__(self, model: str, spec: TokenizerSpec, config: RendererConfig, end_ids: Iterable[int] = ()) -> None:
+    def __init__(
+        self,
+        model: str,
+        spec: TokenizerSpec,
+        config: RendererConfig,
+        end_ids: Iterable[int] = (),
+        image_format: ImageFormat | None = None,
+    ) -> None:
         self.tokenizer = Tokenizer(model, spec)
+        self._images = ImageTags(image_format, config.image_detail) if image_format else None
         try:
-            self.template = ChatTemplate(spec, config.template_kwargs)
+            self.template = ChatTemplate(spec, config.template_kwargs, self._images)
             ends = {*end_ids, self.tokenizer.eos_token_id, self._closing_token()}
         except TemplateError as error:
             raise UsageError(f"cannot render messages for {model}: {error}") from None
@@ -47,7 +58,25 @@ class Renderer:
         self, messages: Sequence[Message], tools: list[ToolSchema] | None = None, add_generation_prompt: bool = False
     ) -> Ints:
         """A whole conversation, from its text. Replies that were sampled go through `lay_out` instead."""
-        return np.array(self.tokenizer.encode(self.template.text(messages, tools, add_generation_prompt)), np.int32)
+        return self.render_with_images(messages, tools, add_generation_prompt)[0]
+
+    def render_with_images(
+        self, messages: Sequence[Message], tools: list[ToolSchema] | None = None, add_generation_prompt: bool = False
+    ) -> tuple[Ints, Images | None]:
+        text = self.template.text(messages, tools, add_generation_prompt)
+        if not has_tags(text):
+            return np.array(self.tokenizer.encode(text), np.int32), None
+        [token_ids], spans = self.encode_pieces(text, [0])
+        return token_ids, images_at(spans, messages)
+
+    def encode_pieces(self, text: str, starts: Sequence[int]) -> tuple[list[Ints], list[ImageSpan]]:
+        """The template's text from `starts[0]` on, in pieces, and its images, counted from the first piece's start."""
+        if self._images is None or not has_tags(text[starts[0] :]):
+            return self.tokenizer.encode_pieces(text, starts), []
+        try:
+            return self._images.encode(self.tokenizer, text, starts)
+        except ImageError as error:
+            raise TemplateError(str(error)) from None
 
     def parse(self, generation_prompt: Ints, sampled: Ints, tools: list[ToolSchema] | None = None) -> Message:
         """The message that the sampled ids spell. A call that cannot be read has its raw text for arguments."""

@@ -7,9 +7,11 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from treadle.clients.errors import ModelError
 from treadle.clients.rendering import tags
+from treadle.clients.rendering.image_tags import NO_IMAGES, ImageTags, has_tags, in_parts
 from treadle.clients.rendering.locality import is_local
 from treadle.clients.rendering.tokenizer import TokenizerSpec
 from treadle.clients.replies import encodable
+from treadle.core.images import ImageError
 from treadle.core.messages import Message, ToolSchema, text_of
 
 # Made-up conversations show what a template does. Their words are in no template.
@@ -35,11 +37,15 @@ class TemplateError(ModelError):
 
 
 class ChatTemplate:
-    def __init__(self, spec: TokenizerSpec, variables: dict[str, Any]) -> None:
+    def __init__(self, spec: TokenizerSpec, variables: dict[str, Any], images: ImageTags | None = None) -> None:
         named = spec.chat_template if isinstance(spec.chat_template, dict) else {"default": spec.chat_template or ""}
         self._source = named.get("default", "")
         self._tool_source = named.get("tool_use", self._source)
         self._variables = {**spec.special_tokens, **variables}
+        self._images = images
+        self._takes_only_parts = False
+        if images and PROBE_QUESTION["content"] not in self._probe([PROBE_QUESTION]):
+            self._takes_only_parts = True
         if PROBE_QUESTION["content"] not in self._render([PROBE_QUESTION], None, True):
             raise TemplateError("it has no chat template that shows a user's message; use an instruction-tuned model")
 
@@ -55,18 +61,19 @@ class ChatTemplate:
     def text(self, messages: Sequence[Message], tools: list[ToolSchema] | None, add_generation_prompt: bool) -> str:
         if not messages:
             raise TemplateError("there is no message to reply to")
-        prepared = [self._prepare(message) for message in messages]
-        if not self.has_tools:
-            prepared, tools = tags.spell_out_tools(prepared, tools, self._has_system), None
-        return self._render(prepared, tools, add_generation_prompt)
+        try:
+            prepared = [self._prepare(message) for message in messages]
+            if not self.has_tools:
+                prepared, tools = tags.spell_out_tools(prepared, tools, self._has_system), None
+            text = self._render(prepared, tools, add_generation_prompt)
+            return self._images.replace_markers(text, prepared) if self._images else text
+        except ImageError as error:
+            raise TemplateError(str(error)) from None
 
     def _prepare(self, message: Message) -> Message:
         """Templates want text for content and a mapping for arguments, and take an empty field for a full one."""
-        content = message.get("content")
-        if isinstance(content, list) and (kinds := {part.get("type") for part in content} - {"text"}):
-            raise TemplateError(f"only text can be rendered as tokens, but a message has a part of type {kinds.pop()}")
         prepared: Message = {key: value for key, value in message.items() if value}
-        prepared["content"] = text_of(message)
+        prepared["content"] = self._content(message)
         if message["role"] == "developer" and "developer" not in self._source:
             prepared["role"] = "system"
         if self._inlines_reasoning and "reasoning_content" in prepared:
@@ -74,6 +81,18 @@ class ChatTemplate:
         if "tool_calls" in prepared:
             prepared["tool_calls"] = [self._prepare_call(call) for call in prepared["tool_calls"]]
         return prepared
+
+    def _content(self, message: Message) -> str:
+        parts = message.get("content")
+        if not isinstance(parts, list) or not (kinds := {part.get("type") for part in parts} - {"text"}):
+            return text_of(message)
+        if others := kinds - {"image_url"}:
+            raise TemplateError(f"only text and image_url parts can be rendered as tokens, not type {others.pop()}")
+        if self._images is None:
+            raise TemplateError(NO_IMAGES)
+        if message["role"] == "assistant":
+            raise TemplateError("an assistant's message cannot have an image")
+        return "".join(part["text"] if part["type"] == "text" else self._images.tag(part) for part in parts)
 
     def _prepare_call(self, call: dict[str, Any]) -> dict[str, Any]:
         raw = call["function"].get("arguments") or {}
@@ -89,6 +108,13 @@ class ChatTemplate:
             return ""
 
     def _render(self, messages: list[Message], tools: list[ToolSchema] | None, add_generation_prompt: bool) -> str:
+        if self._images:
+            messages = [
+                {**each, "content": in_parts(each["content"])}
+                if self._takes_only_parts or has_tags(each["content"])
+                else each
+                for each in messages
+            ]
         try:
             texts, _ = render_jinja_template(
                 [messages],

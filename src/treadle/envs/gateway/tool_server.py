@@ -59,11 +59,21 @@ async def _result(conversation: Conversation, rpc: _Rpc) -> Json | None:
             return {"tools": [_listed(schema["function"]) for schema in conversation.tool_schemas or []]}
         case "tools/call":
             call = checked(rpc.params, _Call, "the call")
-            text, is_error = await conversation.tool_result(
+            content, is_error = await conversation.tool_result(
                 {"function": {"name": call.name, "arguments": call.arguments}}
             )
-            return {"content": [text_part(text)], "isError": is_error}
+            parts = [text_part(content)] if isinstance(content, str) else [_in_mcp_form(part) for part in content]
+            return {"content": parts, "isError": is_error}
     return None
+
+
+def _in_mcp_form(part: Json) -> Json:
+    if part["type"] == "text":
+        return part
+    header, _, data = part["image_url"]["url"].partition(";base64,")
+    if not data:
+        return text_part(header)  # Only a link, which is the program's to follow or not.
+    return {"type": "image", "mimeType": header.removeprefix("data:"), "data": data}
 
 
 def _listed(function: Json) -> Json:

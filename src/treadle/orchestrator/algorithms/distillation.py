@@ -10,8 +10,9 @@ from treadle.clients.engine import EngineClient
 from treadle.core.codec import Bools, Floats, Ints
 from treadle.core.episode import Episode
 from treadle.core.errors import UsageError
+from treadle.core.images import Images, images_at
 from treadle.core.messages import Message
-from treadle.core.node import Node
+from treadle.core.node import Node, image_spans
 from treadle.core.trace import Trace
 from treadle.orchestrator.algorithms.base import Algorithm, AlgorithmContext
 from treadle.orchestrator.algorithms.config import OPDConfig, OPSDConfig
@@ -22,9 +23,9 @@ class Distillation(Algorithm):
     reference: EngineClient
     """Set by `start`."""
 
-    def reference_input(self, trace: Trace, branch: list[Node]) -> Ints:
+    def reference_input(self, trace: Trace, branch: list[Node]) -> tuple[Ints, Images | None]:
         """What the reference reads. From the branch's first sampled token on, it must be the branch's own tokens."""
-        return _token_ids(branch)
+        return _token_ids(branch), images_at(image_spans(branch), (node.message for node in branch))
 
     async def on_episode(self, episode: Episode) -> None:
         for trace in episode.traces:
@@ -35,7 +36,8 @@ class Distillation(Algorithm):
         by_node: dict[int, Floats] = {}
         for path in _paths_to_last_replies(trace):
             branch = [trace.nodes[index] for index in path]
-            scores = await self.reference.score(self.reference_input(trace, branch))
+            token_ids, images = self.reference_input(trace, branch)
+            scores = await self.reference.score(token_ids, images=images)
             sampled = _mask(branch)
             # Counted from the end, because the reference's prompt may be longer than the policy's.
             logprobs = scores.logprobs[np.flatnonzero(sampled) - len(sampled)]
@@ -68,12 +70,15 @@ class OPSD(Distillation):
         self.reference = context.engine
         self._renderer = await renderer_of(context.model, context)
 
-    def reference_input(self, trace: Trace, branch: list[Node]) -> Ints:
+    def reference_input(self, trace: Trace, branch: list[Node]) -> tuple[Ints, Images | None]:
         """Only the prompt is rendered again, so it gets no second BOS or system message, and replies keep their ids."""
         opening = [node.message for node in takewhile(lambda node: not node.is_reply, branch)]
         hint = self.config.template.replace("{demonstration}", self._demonstration(trace))
-        prompt = self._renderer.render(_with_hint(opening, hint), branch[0].tools, add_generation_prompt=True)
-        return np.concatenate([prompt, _token_ids(branch)[_mask(branch).argmax() :]], dtype=np.int32)
+        prompt, shown = self._renderer.render_with_images(_with_hint(opening, hint), branch[0].tools, True)
+        first = int(_mask(branch).argmax())
+        later = [span.moved(len(prompt) - first) for span in image_spans(branch) if span.start >= first]
+        images = images_at((shown.spans if shown else []) + later, (node.message for node in branch))
+        return np.concatenate([prompt, _token_ids(branch)[first:]], dtype=np.int32), images
 
     def _demonstration(self, trace: Trace) -> str:
         key = self.config.demonstration_key

@@ -1,0 +1,57 @@
+"""Name a coloured shape in a picture that the taskset draws."""
+
+import random
+import re
+from typing import Any
+
+from treadle.core.errors import require_extra
+from treadle.core.images import image_part
+from treadle.core.task import Task
+from treadle.core.trace import Trace
+from treadle.envs.hooks import metric, reward
+from treadle.tasksets.generated import Generated
+
+COLOURS = ("red", "green", "blue", "yellow", "purple", "black")
+SHAPES = ("circle", "square", "triangle")
+_CANVAS = 128
+
+
+class Shapes(Generated):
+    def generate(self, draw: random.Random) -> Task:
+        colour, shape = draw.choice(COLOURS), draw.choice(SHAPES)
+        question = {"type": "text", "text": "Name the color and the shape."}
+        content = [image_part(_picture(colour, shape, draw), detail="low"), question]
+        return Task(prompt=[{"role": "user", "content": content}], answer=f"{colour} {shape}")
+
+    @reward
+    def word_overlap(self, task: Task, trace: Trace) -> float:
+        """The F1 of the reply's words against the answer's two, so listing every colour does not pay."""
+        said, wanted = _words(trace.last_reply), _words(task.answer)
+        return 2 * len(set(said) & set(wanted)) / (len(said) + len(wanted))
+
+    @metric
+    def names_both(self, task: Task, trace: Trace) -> float:
+        """Whether the reply has the right colour and shape and no other, however it is worded."""
+        return float(set(_words(trace.last_reply)) & {*COLOURS, *SHAPES} == set(_words(task.answer)))
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"\w+", text.lower())
+
+
+def _picture(colour: str, shape: str, draw: random.Random) -> Any:
+    require_extra("images", "PIL", "The shapes taskset")
+    from PIL import Image, ImageDraw
+
+    side = draw.randint(_CANVAS // 3, _CANVAS * 3 // 4)
+    left, top = draw.randrange(_CANVAS - side), draw.randrange(_CANVAS - side)
+    right, bottom = left + side, top + side
+    picture = Image.new("RGB", (_CANVAS, _CANVAS), "white")
+    pen = ImageDraw.Draw(picture)
+    if shape == "circle":
+        pen.ellipse((left, top, right, bottom), colour)
+    elif shape == "square":
+        pen.rectangle((left, top, right, bottom), colour)
+    else:
+        pen.polygon([(left, bottom), (right, bottom), (left + side // 2, top)], colour)
+    return picture
