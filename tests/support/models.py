@@ -31,7 +31,7 @@ FAMILIES = {
         "linear_value_head_dim": 8,
     },
 }
-ONE_BRANCH_FAMILIES = {"hybrid", "mamba", "linear"}
+RECURRENT_FAMILIES = ["mamba", "linear"]
 
 
 def tiny_model_folder(tmp_dir, family="llama", seed=0, *, dtype=torch.float32, tokenizer=None, **overrides) -> Path:
@@ -56,6 +56,9 @@ def tiny_model_folder(tmp_dir, family="llama", seed=0, *, dtype=torch.float32, t
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         model = AutoModelForCausalLM.from_config(config)
+    if family == "linear":
+        # As drawn, the state is gone after a token, which would hide a leak and leave the decay's gradient as noise.
+        model.model.layers[0].linear_attn.A_log.data.sub_(5)
     folder = Path(tmp_dir) / f"{family}-{seed}"
     model.to(dtype).save_pretrained(folder)
     tokenizer.save_pretrained(folder)

@@ -13,5 +13,5 @@ from treadle.orchestrator.trainer_api import StepRequest
 def take_step(trainer, samples=None, *, updating=nullcontext):
     step = trainer.last_step + 1
     samples = random_forest(np.random.default_rng(step), 6, vocab=50) if samples is None else samples
-    batches = pack(samples, 1000, shares_prefixes=trainer.model.shares_prefixes).micro_batches
+    batches = pack(samples, 1000, shares_prefixes=trainer.model.shares_prefixes, ranks=trainer.ranks.size).micro_batches
     return trainer.step(StepRequest(step=step, micro_batches=batches, counts=TokenCounts.of(samples)), updating)

@@ -8,10 +8,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.models import FAMILIES, ONE_BRANCH_FAMILIES, plain_logprobs, plain_model
+from tests.support.models import FAMILIES, RECURRENT_FAMILIES, plain_logprobs, plain_model
 from tests.support.samples import random_forest, reply_sample
 from treadle.core.samples import TokenCounts
 from treadle.orchestrator.packing import pack
+
+ATTENDING_FAMILIES = [family for family in FAMILIES if family not in RECURRENT_FAMILIES]
 
 
 @pytest.fixture(scope="module")
@@ -59,21 +61,30 @@ def assert_same(actual, expected):
         assert (actual[1][name] - grad).abs().max() <= 1e-4 * grad.abs().max() + 1e-7, name
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ATTENDING_FAMILIES)
 @settings(max_examples=12, deadline=None, derandomize=True, database=None)
 @given(seed=st.integers(0, 10_000), branches=st.integers(2, 8), limit=st.sampled_from([30, 10_000]))
 def test_random_trees_match_flat_sequences(pair, family, seed, branches, limit):
     trainer, plain = pair(family)
-    assert trainer.model.shares_prefixes == (family not in ONE_BRANCH_FAMILIES)
+    assert trainer.model.shares_prefixes == (family != "hybrid")
     samples = random_forest(np.random.default_rng(seed), branches, max_added=20, vocab=50)
     assert_same(as_trees(trainer, samples, limit), as_flat(plain, samples))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ATTENDING_FAMILIES)
 def test_trees_of_many_attention_blocks_match_flat_sequences(pair, family):
     trainer, plain = pair(family)
     samples = random_forest(np.random.default_rng(1), 8, max_added=250, vocab=50)
     assert pack(samples, 10_000).computed_tokens > 600
+    assert_same(as_trees(trainer, samples), as_flat(plain, samples))
+
+
+@pytest.mark.parametrize("family", RECURRENT_FAMILIES)
+@pytest.mark.parametrize(("seed", "branches", "max_added"), [(1, 4, 10), (1038, 6, 20), (1, 4, 80)])
+def test_recurrent_and_linear_attention_layers_train_one_branch_per_row(pair, family, seed, branches, max_added):
+    trainer, plain = pair(family)
+    assert not trainer.model.shares_prefixes
+    samples = random_forest(np.random.default_rng(seed), branches, max_added, vocab=50)
     assert_same(as_trees(trainer, samples), as_flat(plain, samples))
 
 

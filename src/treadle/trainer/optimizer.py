@@ -87,7 +87,7 @@ class Optimizer:
         self._trained = {name: _Trained(w, masters.get(name, w)) for name, w in _trainable(module).items()}
         self._max_norm = config.max_norm or math.inf
         settings = config.model_dump(include={"beta1", "beta2", "eps", "weight_decay"})
-        self._adamw = partial(adamw, fused=True, amsgrad=False, maximize=False, **settings)
+        self._adamw = partial(adamw, fused=True, amsgrad=False, max_exp_avg_sqs=[], maximize=False, **settings)
 
     def masters(self) -> dict[str, Tensor]:
         return {name: each.master for name, each in self._trained.items()}
@@ -103,19 +103,26 @@ class Optimizer:
 
     @torch.no_grad()
     def update(self, lr: float, grad_norm: float) -> None:
-        """One weight at a time, so that with offload the host never holds more than one gradient."""
-        excess = grad_norm / self._max_norm
-        for each in self._trained.values():
-            if each.grad is None:
-                continue
-            master, grad, scale = own_part(each.master), own_part(each.grad), None
-            if excess > 1 and grad.is_cpu:
-                scale = torch.tensor(excess)  # The fused update divides by it as it reads, which saves a pass.
-            elif excess > 1:
+        pairs = [(each, own_part(each.grad)) for each in self._trained.values() if each.grad is not None]
+        excess, scale = grad_norm / self._max_norm, None
+        first, its_grad = pairs[0]
+        if excess > 1 and its_grad.is_cpu:
+            scale = torch.tensor(excess)  # The fused update divides by it as it reads, which saves a pass.
+        elif excess > 1:
+            for _, grad in pairs:
                 grad.div_(excess)
-            moments = [own_part(each.mean)], [own_part(each.mean_square)]
-            self._adamw([master], [grad.to(master.device)], *moments, [], [each.step], lr=lr, grad_scale=scale)
-            each.refresh_weight()
+        # Gradients that must cross to the host go one at a time, so that it never holds them all.
+        for group in [pairs] if its_grad.device == first.master.device else [[pair] for pair in pairs]:
+            self._adamw(
+                params=[own_part(each.master) for each, _ in group],
+                grads=[grad.to(each.master.device) for each, grad in group],
+                exp_avgs=[own_part(each.mean) for each, _ in group],
+                exp_avg_sqs=[own_part(each.mean_square) for each, _ in group],
+                state_steps=[each.step for each, _ in group],
+                lr=lr,
+                grad_scale=scale,
+            )
+        self.refresh_weights()
 
     def drop_gradients(self) -> None:
         for each in self._trained.values():
