@@ -134,6 +134,7 @@ def test_the_api_server_accepts_a_large_run_with_awkward_names(cluster, tmp_path
     accepted = json.loads("[" + done.stdout.replace("\n}\n{", "\n},\n{") + "]")
     kinds = [each["kind"] for each in accepted]
     assert (kinds.count("Job"), kinds.count("Deployment"), kinds.count("NetworkPolicy")) == (1, 7, 1)
+    assert kinds.count("Service") == 7
     assert accepted[kinds.index("ConfigMap")]["data"]["user.toml"] == (tmp_path / "Run #1/config.toml").read_text()
 
     manifests.write_text(manifests.read_text().replace('"1Gi"', '"plenty"'))

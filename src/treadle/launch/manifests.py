@@ -130,6 +130,7 @@ class Manifests:
         spec = {
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,
+            "shareProcessNamespace": True,  # So that the pod has a process 1 which reaps orphans.
             "nodeSelector": own.node_selector,
             "containers": [container],
             "volumes": volumes,
@@ -138,6 +139,8 @@ class Manifests:
 
     def _service(self, machine: str, port: int) -> Table:
         spec: Table = {"type": "ClusterIP", "selector": self._labels(machine), "ports": [{"port": port}]}
+        if machine == HEAD:  # It may call its own engine, and not every network can do that through a Service's IP.
+            spec["clusterIP"] = "None"
         return self._object("v1", "Service", object_name(self.name, machine), spec=spec)
 
     def _network_policy(self) -> Table:
