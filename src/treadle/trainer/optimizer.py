@@ -46,7 +46,7 @@ class _Trained:
         self.mean, self.mean_square = torch.zeros_like(self.master), torch.zeros_like(self.master)
         self.step = torch.zeros((), device=self.master.device)
         if self.master is not self.weight:
-            self.weight.register_post_accumulate_grad_hook(self._take_grad)
+            self.weight.register_post_accumulate_grad_hook(self._take_grad)  # type: ignore[no-untyped-call]
 
     @property
     def grad(self) -> Tensor | None:
