@@ -6,7 +6,6 @@ A tag says which image it is, so text that merely spells a placeholder is never 
 import re
 import uuid
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -19,10 +18,11 @@ from treadle.core.messages import Message
 
 _OPENING = f"\ufdd0{uuid.uuid4().hex}"  # No text that comes from outside this process can hold it.
 _TAG = re.compile(rf"{_OPENING}:(\w+):(\d+):(\d+)\ufdd1")
-_KEPT_SIZES = 64
+_KEPT_SIZES = 4096
 
 NO_IMAGES = (
-    "a message has an image, but this model takes none. Images need a model with its image processor's config, "
+    "a message has an image_url part, but this model takes no images. "
+    "They need one with its image processor's config, "
     f"of one of these types: {', '.join(IMAGE_FORMATS)}"
 )
 
@@ -31,6 +31,7 @@ class ImageTags:
     def __init__(self, image_format: ImageFormat, default_detail: str) -> None:
         self._format = image_format
         self._default_detail = default_detail
+        self._sizes: dict[str, tuple[int, int]] = {}
 
     def tag(self, part: dict[str, Any]) -> str:
         file = read_part(part)
@@ -38,7 +39,7 @@ class ImageTags:
         if detail not in ("auto", "low", "high"):
             raise ImageError(f"an image's detail is auto, low or high; got {detail!r}")
         is_low = (self._default_detail if detail == "auto" else detail) == "low"
-        rows, columns = self._format.grid(*_size(file), low_detail=is_low)
+        rows, columns = self._format.grid(*self._size(file), low_detail=is_low)
         return f"{_OPENING}:{file.digest}:{rows}:{columns}\ufdd1"
 
     def replace_markers(self, text: str, messages: Sequence[Message]) -> str:
@@ -76,6 +77,13 @@ class ImageTags:
             spans.append(ImageSpan(start, last + 1 - start, tag[1], _grid(tag)))
         return pieces, spans
 
+    def _size(self, file: ImageFile) -> tuple[int, int]:
+        """All of the file is decoded, once, so that a damaged one is found before any of its tokens is made."""
+        if len(self._sizes) > _KEPT_SIZES:
+            self._sizes = {}
+        size = self._sizes[file.digest] = self._sizes.get(file.digest) or decode_image(file.data).size
+        return size
+
 
 def has_tags(text: str) -> bool:
     return _OPENING in text
@@ -93,8 +101,3 @@ def in_parts(text: str) -> list[dict[str, str]]:
 
 def _grid(tag: re.Match[str]) -> Grid:
     return int(tag[2]), int(tag[3])
-
-
-@lru_cache(_KEPT_SIZES)
-def _size(file: ImageFile) -> tuple[int, int]:
-    return decode_image(file.data).size

@@ -43,7 +43,7 @@ class ChatTemplate:
         self._tool_source = named.get("tool_use", self._source)
         self._variables = {**spec.special_tokens, **variables}
         self._images = images
-        self._takes_only_parts = False
+        self._takes_only_parts = False  # Some templates for images write nothing for plain text.
         if images and PROBE_QUESTION["content"] not in self._probe([PROBE_QUESTION]):
             self._takes_only_parts = True
         if PROBE_QUESTION["content"] not in self._render([PROBE_QUESTION], None, True):
