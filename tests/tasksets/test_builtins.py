@@ -6,6 +6,7 @@ import re
 import pytest
 
 import treadle as td
+from tests.support.envs import in_order, play
 from tests.support.scripted import scripted_server, tool_call
 from treadle.tasksets.arithmetic import evaluate
 from treadle.tasksets.kuhn_poker import first_player_gain
@@ -99,6 +100,28 @@ async def test_equal_results_in_process_and_behind_a_server(taskset, tmp_path):
 async def test_a_useless_reply_earns_nothing(taskset, tmp_path):
     run = await td.evaluate(taskset, lambda messages: "no", num_tasks=3, output_dir=tmp_path)
     assert (run.summary["errors"], run.summary["reward"]) == (0, 0)
+
+
+async def test_alphabet_sort_skips_no_words_when_a_turn_calls_a_tool():
+    def player(messages):
+        return tool_call("sort", {}) if len(messages) == 1 else alphabet_sort(messages)
+
+    [trace] = (await play("alphabet-sort", player)).traces
+    assert [part.value for part in trace.turn_rewards] == pytest.approx([0, 1 / 3, 1 / 3, 1 / 3])
+
+
+async def test_alphabet_sort_takes_any_separator_but_only_one_order():
+    with_commas = await play("alphabet-sort", lambda messages: alphabet_sort(messages).replace(" ", ", ") + ".")
+    backwards = await play("alphabet-sort", lambda messages: " ".join(alphabet_sort(messages).split()[::-1]))
+    assert with_commas.reward == pytest.approx(1)
+    assert backwards.reward < 0.6
+
+
+@pytest.mark.parametrize("turns", [0, 4])
+async def test_alphabet_sort_scores_a_conversation_of_any_length(turns):
+    functions = {"person": in_order(*["say 1"] * turns, "[END]")}
+    episode = await play("alphabet-sort", id="user-sim", user={"model": "person"}, functions=functions)
+    assert (episode.failure, episode.traces[0].num_turns, episode.traces[0].rewards) == (None, turns, {"order": 0})
 
 
 async def test_wiki_search_reads_a_folder_of_documents(tmp_path):

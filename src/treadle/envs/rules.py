@@ -94,6 +94,7 @@ class Rules:
             return
         if len(value) != trace.num_turns:
             raise ValueError(f"reward {hook.name!r} gave {len(value)} numbers for {trace.num_turns} turns")
+        trace.add_reward(hook.name, 0)  # A run with no turn has still been scored, and counts in the means.
         for turn, part in enumerate(value):
             trace.add_reward(hook.name, part, hook.mark.weight, turn)
 

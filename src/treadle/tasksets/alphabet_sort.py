@@ -1,6 +1,7 @@
 """Keep a growing list sorted: several turns, with a reward for each."""
 
 import random
+import re
 from difflib import SequenceMatcher
 from typing import Self
 
@@ -41,14 +42,26 @@ class AlphabetSort(Generated):
         )
 
     async def respond(self, task: SortTask, trace: Trace) -> str | None:
-        if trace.num_turns >= len(task.additions):
+        answered = len(_answering_turns(trace))
+        if answered >= len(task.additions):
             return None
-        return f"Add these words and write the whole list in order: {' '.join(task.additions[trace.num_turns])}"
+        return f"Add these words and write the whole list in order: {' '.join(task.additions[answered])}"
 
     @reward
     def order(self, task: SortTask, trace: Trace) -> list[float]:
-        """Each turn's share of 1. A turn that was never reached earns nothing."""
+        """Each list's share of 1 goes to the turn that wrote it. A list that was never reached earns nothing."""
+        expected = dict(zip(_answering_turns(trace), task.answer, strict=False))
         return [
-            SequenceMatcher(None, reply.strip().lower(), expected, autojunk=False).ratio() / len(task.answer)
-            for reply, expected in zip(trace.replies, task.answer, strict=False)
+            _similarity(reply, expected[turn]) / len(task.answer) if turn in expected else 0.0
+            for turn, reply in enumerate(trace.replies)
         ]
+
+
+def _answering_turns(trace: Trace) -> list[int]:
+    """A reply that calls a tool is a turn too, but not an answer."""
+    return [turn for turn, node in enumerate(trace.reply_nodes) if not node.message.get("tool_calls")]
+
+
+def _similarity(reply: str, expected: str) -> float:
+    """The prompt names no separator, so commas and line breaks are as good as spaces."""
+    return SequenceMatcher(None, " ".join(re.findall(r"\w+", reply.lower())), expected, autojunk=False).ratio()
