@@ -1,4 +1,5 @@
 import asyncio
+import gc
 
 import pytest
 
@@ -96,6 +97,7 @@ async def test_an_env_that_runs_no_agent_fails():
 
 
 async def test_an_episode_past_its_deadline_fails():
+    gc.collect()  # On a busy machine, a collection in the episode would pass for a hook that is stuck.
     episode = await play(Exact, lambda messages: asyncio.Future(), timeout={"episode": 0.3})
     assert (episode.error.type, episode.traces[0].reward) == ("EpisodeTimeout", None)
 
@@ -192,3 +194,31 @@ async def test_a_simulated_user_holds_the_goal_and_is_not_scored():
     assert [message["content"] for message in agent.messages] == ["say hi", "hi", "say 0", "0"]
     assert "say 0" in user.messages[0]["content"]
     assert (episode.reward, user.rewards, user.trainable) == (1, {}, False)
+
+
+async def test_under_a_simulated_user_hooks_get_the_prompt_and_only_the_agent_its_system_message():
+    prompt = [{"role": "system", "content": "The code is 7."}, {"role": "user", "content": "Get the code."}]
+
+    class Guarded(td.Taskset):
+        def load(self):
+            return [td.Task(prompt=prompt)]
+
+        @td.reward
+        def has_prompt(self, task):
+            return task.prompt == prompt
+
+    functions = {"person": in_order("say hi", "[END]")}
+    agent, user = (await play(Guarded, id="user-sim", user={"model": "person"}, functions=functions)).traces
+    assert [message["content"] for message in agent.messages] == ["The code is 7.", "say hi", "hi"]
+    assert "Get the code." in user.messages[0]["content"]
+    assert "is 7" not in user.messages[0]["content"]
+    assert agent.reward == 1
+
+
+async def test_best_of_n_passes_a_reward_that_rounding_leaves_just_short():
+    class Weighted(Echo):
+        @td.reward
+        def parts(self):
+            return 0.7 + 0.2 + 0.1
+
+    assert (await play_trace(Weighted, id="best-of-n", n=1)).metrics["pass_at_n"] == 1

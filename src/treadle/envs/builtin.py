@@ -1,6 +1,7 @@
 """The built-in envs. Each pairs with any taskset, and calls the agent that takes the task `agent`."""
 
 import asyncio
+import math
 from typing import TYPE_CHECKING
 
 from pydantic import Field
@@ -10,6 +11,7 @@ from treadle.core.task import Task, opening_messages
 from treadle.envs.config import AgentConfig, SingleAgentConfig
 from treadle.envs.env import Env
 from treadle.envs.judges import JudgeError, marking_prompt, read_mark
+from treadle.envs.prompts import system_prompt_of, with_system_prompt
 
 if TYPE_CHECKING:
     from treadle.envs.agents import Agents
@@ -37,9 +39,11 @@ class BestOfN(Env):
         if len(rewards) < len(attempts):
             return
         best = rewards.index(max(rewards))
+        # Weights of 0.7, 0.2 and 0.1 add up to just under 1.
+        passed = rewards[best] >= self.config.threshold or math.isclose(rewards[best], self.config.threshold)
         for index, attempt in enumerate(attempts):
             attempt.add_metric("best", index == best)
-            attempt.add_metric("pass_at_n", rewards[best] >= self.config.threshold)
+            attempt.add_metric("pass_at_n", passed)
 
 
 class UserSim(Env):
@@ -54,14 +58,17 @@ class UserSim(Env):
         """What the user writes to end the conversation."""
 
     async def run(self, task: Task, agents: "Agents") -> None:
-        goal = task.prompt if isinstance(task.prompt, str) else transcript(opening_messages(task))
+        goal = (
+            task.prompt if isinstance(task.prompt, str) else transcript(opening_messages(with_system_prompt(task, "")))
+        )
         end = self.config.end_marker
         brief = f"{self.config.persona}\n\nWhat you want:\n{goal}\n\nOnce you have it, or give up, write only {end}"
         async with (
-            agents.agent.interaction(task.model_copy(update={"prompt": None})) as assistant,
+            agents.agent.interaction(task) as assistant,
             agents.user.interaction(Task(system_prompt=brief), scored=False) as user,
         ):
-            assistant.trace.task = task
+            # Hooks and judges get the whole task, and the agent only its system prompt.
+            assistant.conversation.messages = opening_messages(Task(system_prompt=system_prompt_of(task) or None))
             reply: str | None = "How can I help?"
             while reply is not None and (request := await user.turn(reply)) is not None and end not in request:
                 reply = await assistant.turn(request)
