@@ -34,6 +34,9 @@ def load(tmp_path, name, content, **settings):
         ("t.csv", "sep=;\n" + SEMICOLONS),
         ("t.csv", "Quiz night, round 1\n\n" + CSV),
         ("t.csv", "Task,,\n" + CSV),
+        ("t.csv", "Task,Quiz night,\n" + CSV),
+        ("t.csv", "Question, round 1\n" + SEMICOLONS),
+        ("t.csv", CSV.replace("easy\n", "easy\nQuestion,Answer,Level,\n")),
         ("t.csv", CSV.replace("easy\n", "easy\n\n,,\n") + "\n\n"),
         ("t.csv", CSV.replace("question,answer,level", " Question , ANSWER,Level,")),
         ("t.csv", CSV.replace("easy\n", "easy\nquestion,answer,level\n")),
@@ -69,6 +72,8 @@ def test_named_columns_and_encoding(tmp_path):
         ("t.csv", CSV + "One, two,3,easy\n", "line 5: 4 cells"),
         ("t.csv", CSV + '"open,3,easy\n', "line 5: bad quoting"),
         ("t.csv", CSV + "q,,easy\n", "line 5: no value for 'answer'"),
+        ("t.csv", CSV + "answer,question,level\n4,q,easy\n", "line 5: the header comes again"),
+        ("t.jsonl", '{"question": "q", "answer": ["a", " "]}', "line 1: a list of answers"),
         ("t.csv", "a,b\n1,2\n", "no header row"),
         ("t.csv", "prompt,answer\n", "has no rows"),
         ("t.csv", "prompt,question,answer\n1,2,3\n", "could each be the prompt"),
@@ -83,6 +88,16 @@ def test_a_bad_file_gets_its_cause_and_line(tmp_path, name, content, complaint):
         load(tmp_path, name, content)
 
 
+def test_one_column_cannot_be_both_prompt_and_answer(tmp_path):
+    with pytest.raises(td.UsageError, match="'question' is both prompt and answer"):
+        load(tmp_path, "t.csv", "clue,question\nc,q\n", answer_column="question")
+
+
+def test_a_judge_gets_the_answers_that_only_later_rows_have(tmp_path):
+    tasks = load(tmp_path, "t.jsonl", '{"prompt": "p"}\n{"prompt": "q", "answer": "a"}', scorer="judge")
+    assert [task.answer for task in tasks] == [None, "a"]
+
+
 def test_an_ambiguous_number_is_not_guessed(tmp_path):
     with pytest.raises(td.UsageError, match=r"line 2: the comma in '1,234'"):
         load(tmp_path, "t.csv", "prompt;answer\nq;1,234\n", scorer="numeric")
@@ -93,6 +108,7 @@ def test_an_ambiguous_number_is_not_guessed(tmp_path):
     [
         ({}, "Paris", " Paris\n", "paris"),
         ({}, ["four", 4], "4", "5"),
+        ({}, 0.00001, "0.00001", "0.0001"),
         ({"scorer": "numeric"}, -1250.5, "From 3 we get -1,250.50.", "2000-1250.5"),
         ({"scorer": "regex"}, r"\bcolou?r\b", "A color.", "Colours"),
         ({"scorer": "regex", "pattern": r"Answer: (\w)"}, "B", "Answer: A. No, Answer: B", "B"),
@@ -118,7 +134,13 @@ async def test_scorers(tmp_path, settings, answer, right, wrong):
 
 @pytest.mark.parametrize(
     ("solution", "answer"),
-    [("2 * 600 = 1200\n#### 1,200", "1200"), (r"\boxed{1}, so $\boxed{\{a^{2}\}}$", r"\{a^{2}\}"), ("7", "7")],
+    [
+        ("2 * 600 = 1200\n#### 1,200", "1200"),
+        ("Two roots.\n#### 2,3", "2,3"),
+        ("#### Step 1\nAdd, to get $\\boxed{5}$.", "5"),
+        (r"\boxed{1}, so $\boxed{\{a^{2}\}}$", r"\{a^{2}\}"),
+        ("7", "7"),
+    ],
 )
 def test_the_final_answer_of_a_worked_solution(solution, answer):
     assert final_answer(solution) == answer

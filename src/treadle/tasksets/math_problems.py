@@ -1,5 +1,6 @@
 """Maths word problems from a named dataset, checked with math-verify."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -51,8 +52,10 @@ class MathProblems(TableTaskset):
 
 def final_answer(solution: str) -> str:
     """What follows `####` (GSM8K) or sits in the last `\\boxed` (MATH). Anything else is already an answer."""
-    if "####" in solution:
-        return solution.rpartition("####")[2].strip().replace(",", "")
+    # Above the last line, #### opens a Markdown heading.
+    _, marked, final = solution.strip().rpartition("\n")[2].rpartition("####")
+    if marked and "\\boxed" not in final:
+        return re.sub(r"(?<=\d),(?=\d{3}\b)", "", final.strip())
     _, boxed, rest = solution.replace("\\fbox", "\\boxed").rpartition("\\boxed")
     if not boxed:
         return solution

@@ -15,7 +15,7 @@ from treadle.envs.judges import Judge
 from treadle.envs.taskset import Taskset
 from treadle.tasksets import scorers
 from treadle.tasksets.tables.rows import Row, read_dataset, read_file
-from treadle.tasksets.tables.tasks import prompt_names, rows_to_tasks
+from treadle.tasksets.tables.tasks import column_names, rows_to_tasks
 
 
 class TableConfig(TasksetConfig):
@@ -82,7 +82,9 @@ class TableTaskset(Taskset):
         config = self.config
         if config.path is None:
             return read_dataset(config.dataset, config.subset, config.split)
-        return read_file(Path(config.path).expanduser(), prompt_names(config.prompt_column), config.encoding)
+        prompts = column_names("prompt", config.prompt_column)
+        answers = [] if config.scorer == "judge" else column_names("answer", config.answer_column)
+        return read_file(Path(config.path).expanduser(), prompts, config.encoding, answers)
 
     def adapt(self, task: Task) -> None:
         """Lets a subclass change each task as it is read. A ValueError is reported with the task's row."""

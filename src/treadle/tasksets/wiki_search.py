@@ -18,7 +18,7 @@ from treadle.envs.config import TasksetConfig
 from treadle.envs.hooks import metric, reward, tool
 from treadle.envs.taskset import Taskset
 from treadle.tasksets.tables.rows import read_file, read_text
-from treadle.tasksets.tables.tasks import prompt_names, rows_to_tasks
+from treadle.tasksets.tables.tasks import column_names, rows_to_tasks
 
 _INSTRUCTIONS = "Look the answer up with the tools. End your reply with the answer alone."
 
@@ -44,7 +44,8 @@ class WikiSearch(Taskset):
         if self.config.questions is None:
             tasks = _made_up_towns()[1]
         else:
-            rows = read_file(Path(self.config.questions).expanduser(), prompt_names(None))
+            path = Path(self.config.questions).expanduser()
+            rows = read_file(path, column_names("prompt"), partner_names=column_names("answer"))
             tasks = [task for _, task in rows_to_tasks(rows, None, None, needs_answer=True)]
         return [task.model_copy(update={"system_prompt": _INSTRUCTIONS}) for task in tasks]
 

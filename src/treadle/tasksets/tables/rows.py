@@ -24,8 +24,10 @@ class Row(NamedTuple):
     cells: dict[str, Any]
 
 
-def read_file(path: Path, header_names: Collection[str], encoding: str = "utf-8") -> Iterator[Row]:
-    """In a CSV or TSV file, the header is the first row that has one of `header_names`."""
+def read_file(
+    path: Path, header_names: Collection[str], encoding: str = "utf-8", partner_names: Collection[str] = ()
+) -> Iterator[Row]:
+    """A CSV or TSV file's header is the first row with one of `header_names`, if possible beside a partner name."""
     suffix = path.suffix.lower()
     if not path.is_file():
         raise UsageError(f"there is no file {path} (looked for {path.absolute()})")
@@ -34,7 +36,7 @@ def read_file(path: Path, header_names: Collection[str], encoding: str = "utf-8"
     if suffix == ".parquet":
         yield from _parquet_rows(path)
     elif suffix in (".csv", ".tsv"):
-        for line, cells in read_delimited(read_text(path, encoding), str(path), header_names):
+        for line, cells in read_delimited(read_text(path, encoding), str(path), header_names, partner_names):
             yield Row(f"{path}, line {line}", cells)
     else:
         for where, value in _json_values(read_text(path, encoding), path):

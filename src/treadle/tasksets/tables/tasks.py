@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from decimal import Decimal
 from typing import Any
 
 from pydantic import ValidationError
@@ -19,20 +20,26 @@ _GUESSES = {
 }
 
 
-def prompt_names(prompt_column: str | None) -> list[str]:
-    return [column_key(prompt_column)] if prompt_column else [name for group in _GUESSES["prompt"] for name in group]
+def column_names(role: str, named: str | None = None) -> list[str]:
+    """What the `prompt` or `answer` column may be called."""
+    return [column_key(named)] if named else [name for group in _GUESSES[role] for name in group]
 
 
 def rows_to_tasks(
     rows: Iterable[Row], prompt_column: str | None, answer_column: str | None, *, needs_answer: bool
 ) -> Iterator[tuple[str, Task]]:
     """Each task with its row's place. An answer is text, or a list of texts of which any is right."""
-    columns: tuple[str | None, str | None] | None = None
+    columns: tuple[str | None, str | None] = None, None
     for row in rows:
-        columns = columns or (
-            _choose_column(row, "prompt", prompt_column, required=True),
-            _choose_column(row, "answer", answer_column, required=needs_answer),
+        # Where answers are optional, the first row need not have the key.
+        columns = (
+            columns[0] or _choose_column(row, "prompt", prompt_column, required=True),
+            columns[1] or _choose_column(row, "answer", answer_column, required=needs_answer),
         )
+        if columns[0] == columns[1]:
+            raise UsageError(
+                f"{row.where}: {columns[0]!r} is both prompt and answer; set prompt_column and answer_column"
+            )
         prompt, answer = (_cell(row, column) for column in columns)
         if prompt is None or (answer is None and needs_answer):
             raise UsageError(f"{row.where}: no value for {columns[0] if prompt is None else columns[1]!r}")
@@ -61,8 +68,13 @@ def _choose_column(row: Row, role: str, named: str | None, *, required: bool) ->
 def _cell(row: Row, column: str | None) -> Any:
     """None for a cell that is missing or blank, however its format spells that."""
     value = next((value for name, value in row.cells.items() if column_key(name) == column), None)
-    is_blank = value == [] or (isinstance(value, str) and not value.strip())
-    return None if is_blank or (isinstance(value, float) and math.isnan(value)) else value
+    return None if _is_blank(value) else value
+
+
+def _is_blank(value: Any) -> bool:
+    if isinstance(value, float):
+        return math.isnan(value)
+    return not value.strip() if isinstance(value, str) else value is None or value == []
 
 
 def _as_prompt(value: Any) -> Any:
@@ -71,11 +83,13 @@ def _as_prompt(value: Any) -> Any:
 
 def _as_answer(value: Any, row: Row) -> Any:
     if isinstance(value, list):
-        if any(entry is None or isinstance(entry, list | dict) for entry in value):
-            raise UsageError(f"{row.where}: a list of answers holds text or numbers, got {value!r:.80}")
+        if any(_is_blank(entry) or isinstance(entry, list | dict) for entry in value):
+            raise UsageError(f"{row.where}: a list of answers holds text or numbers, none blank; got {value!r:.80}")
         return [_as_answer(entry, row) for entry in value]
     if isinstance(value, dict):
         raise UsageError(f"{row.where}: an answer is text, a number or a list of them, got {value!r:.80}")
     if isinstance(value, bool):
         return json.dumps(value)
+    if isinstance(value, float):
+        return format(Decimal(repr(value)), "f")  # str() would turn 0.00001 into 1e-05.
     return None if value is None else str(value)
