@@ -12,11 +12,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from treadle.core.config import Config, FlagText, Table, alternatives
+from treadle.core.config import BareFlag, Config, FlagText, Table, alternatives
 from treadle.core.config_files import merge, read_toml
 from treadle.core.errors import UsageError
 
-_FLAG = re.compile(r"--[a-zA-Z]|-[a-zA-Z]$")
+_FLAG = re.compile(r"--[a-zA-Z]|-[a-zA-Z]\d*$")
+_SHORT_WITH_NUMBER = re.compile(r"^(-[a-zA-Z])(\d+)$")
 
 
 @dataclass
@@ -56,7 +57,7 @@ def parse_command(
     words = deque(argv)
     while words:
         word = words.popleft()
-        flag, equals, attached = word.partition("=")
+        flag, equals, attached = _SHORT_WITH_NUMBER.sub(r"\1=\2", word).partition("=")
         if not _FLAG.match(flag):
             if word.startswith("@"):
                 files.append(Path(word[1:] or _take_value("@", words)))
@@ -81,7 +82,7 @@ def parse_command(
     for file in [_stored_config(invocation.resume), *files] if invocation.resume else files:
         invocation.table = merge(invocation.table, read_toml(file))
     for key, value in settings:
-        set_key(invocation.table, key, FlagText(value))
+        set_key(invocation.table, key, value if isinstance(value, BareFlag) else FlagText(value))
     if wants_help:
         from treadle.cli.help import render_help
 
@@ -128,7 +129,7 @@ def _read_setting(config_class: type[Config], flag: str, key: str, words: deque[
     if kinds == [bool]:
         return key, words.popleft() if has_value and words[0].lower() in ("true", "false") else "true"
     if kinds is None and not has_value:
-        return key, "true"
+        return key, BareFlag("true")
     return key, _take_value(flag, words)
 
 

@@ -6,7 +6,7 @@ import json
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from types import NoneType
@@ -18,7 +18,7 @@ from pydantic.fields import FieldInfo
 from treadle.core.config import Config, Location, Table, alternatives, flag_name
 from treadle.core.errors import UsageError
 from treadle.core.plugins import PluginKind
-from treadle.envs.config import EnvConfig, config_class_of
+from treadle.envs.config import AgentConfig, EnvConfig, config_class_of
 
 _COMMON_FLAGS = [
     ("@ FILE", "Read settings from a TOML file. Later files win, and flags win over files."),
@@ -27,8 +27,12 @@ _COMMON_FLAGS = [
 _LAUNCH_FLAGS = [
     ("-o DIR", "The run directory. Without it, a fresh one under outputs/."),
     ("--resume DIR", "Continue the run in DIR, with its stored config."),
+    ("--resume-step N", "In training, continue from that checkpoint instead of the newest."),
 ]
 _FLAG_COLUMN = 44
+
+Entry = tuple[str, str, str]
+"""A flag, what follows it, and its explanation."""
 
 
 def render_help(
@@ -57,7 +61,8 @@ def render_help(
     return "\n".join([*lines, "", "None turns an optional setting off. Name a plugin with --help to see its own keys."])
 
 
-def _describe(config_class: type[Config], table: Any, at: Location) -> Iterator[tuple[str, str, str]]:
+def _describe(config_class: type[Config], table: Any, at: Location, preset: Any = None) -> Iterator[Entry]:
+    """`preset` is the block's own default, such as an agent that its env declares untrainable."""
     for name, field in config_class.model_fields.items():
         value = table.get(name) if isinstance(table, dict) else None
         kinds = [kind for kind in alternatives(field.annotation) if kind is not NoneType]
@@ -65,11 +70,29 @@ def _describe(config_class: type[Config], table: Any, at: Location) -> Iterator[
         if get_origin(kinds[0]) is list and _is_config(item := alternatives(get_args(kinds[0])[0])[0]):
             kinds, location = [item], (*location, 0)
             value = value[0] if isinstance(value, list) and value else None
-        if _is_config(kinds[0]):
-            yield from _describe(_typed(kinds[0], field, value), value, location)
+        if len(kinds) > 1 and all(map(_is_config, kinds)):
+            yield from _merged(entry for kind in kinds for entry in _describe(kind, value, location))
+        elif _is_config(kinds[0]):
+            yield from _describe(_typed(kinds[0], field, value), value, location, _preset_agent(field))
         else:
+            default = getattr(preset, name, field.default)
             text = field.description or _docstring(config_class, name)
-            yield flag_name(location), _shape(kinds), f"{text} {_default(field)}".strip()
+            shape = f", {flag_name((*at, f'no_{name}'))}" if default is True else _shape(kinds)
+            yield flag_name(location), shape, f"{text} {_default(field, default)}".strip()
+
+
+def _merged(entries: Iterable[Entry]) -> Iterable[Entry]:
+    """The keys of a block that has several forms. One that they share, such as `type`, is listed once."""
+    by_flag: dict[str, Entry] = {}
+    for flag, shape, text in entries:
+        _, known, first_text = by_flag.get(flag, (flag, shape, text))
+        by_flag[flag] = flag, known if known == shape else f"{known}|{shape.strip()}", first_text
+    return by_flag.values()
+
+
+def _preset_agent(field: FieldInfo) -> Any:
+    has_preset = field.annotation is AgentConfig and not field.is_required()
+    return field.get_default(call_default_factory=True, validated_data={}) if has_preset else None
 
 
 def _typed(declared: type[Config], field: FieldInfo, block: Any) -> type[Config]:
@@ -100,12 +123,12 @@ def _shape(kinds: list[Any]) -> str:
     return {int: " N", float: " X"}.get(kind, " TEXT")
 
 
-def _default(field: FieldInfo) -> str:
+def _default(field: FieldInfo, default: Any) -> str:
     if field.is_required():
         return "[required]"
-    if field.default_factory or field.default is None:
+    if field.default_factory or default is None:
         return ""
-    return f"[{field.default if isinstance(field.default, str) else json.dumps(field.default, default=str)}]"
+    return f"[{default if isinstance(default, str) else json.dumps(default, default=str)}]"
 
 
 def _docstring(config_class: type[Config], name: str) -> str:

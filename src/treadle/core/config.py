@@ -19,6 +19,15 @@ class FlagText(str):
     """A value from the command line. Unlike a TOML string it has no type yet: its field decides."""
 
 
+class BareFlag(FlagText):
+    """What a flag with no value stands for. Only a field that can be a switch accepts it."""
+
+
+class _NoValue:
+    def __repr__(self) -> str:
+        return "no value"
+
+
 class Layered(dict[str, Any]):
     """A table merged from several files, with later files' keys last. Of two spellings of a key, the last wins."""
 
@@ -126,12 +135,18 @@ def alternatives(annotation: Any) -> list[Any]:
     return [annotation]
 
 
+def _is_block(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, Config)
+
+
 def _read_value(value: Any, annotation: Any) -> Any:
     """Gives `"None"` and flag text the meaning that they have for a field of this type."""
     kinds = alternatives(annotation)
     origins = [get_origin(kind) or kind for kind in kinds]
     if isinstance(value, str) and value == "None" and (NoneType in kinds or Any in kinds):
         return None
+    if isinstance(value, BareFlag) and not any(kind in (bool, Any) or _is_block(kind) for kind in kinds):
+        return _NoValue()  # As true, it would pass for the number 1 or for text.
     if isinstance(value, FlagText):
         if str in kinds or any(get_origin(kind) is Literal and value in get_args(kind) for kind in kinds):
             return str(value)
