@@ -122,9 +122,10 @@ async def test_a_peer_that_is_not_listening_is_named():
                 await engine.wait_ready(0.15)
 
 
-async def test_a_full_context_is_no_failure():
+async def test_a_full_context_is_no_failure_but_is_reported_before_any_reply(caplog):
     async with scripted_server(lambda body: error_response(400, "maximum context length is 8 tokens")) as server:
         assert await ask(server.base_url) is None
+    assert "maximum context length is 8 tokens" in caplog.text
 
 
 @pytest.mark.parametrize("body", [b"<html>hello</html>", b'{"choices": []}', b'{"error": "quota"}', b"\xff", b"[]"])

@@ -165,3 +165,26 @@ async def test_finished_episodes_are_not_kept_in_memory():
 
     await td.evaluate(Endless, model, num_tasks=300, max_concurrent=4)
     assert counts[1] <= counts[0] + 8
+
+
+async def test_a_taskset_that_gives_no_reward_is_pointed_out(tmp_path, capsys):
+    class Forgetful(td.Taskset):
+        def load(self):
+            return [td.Task(prompt="Hello")]
+
+    await td.evaluate("reverse-text", lambda messages: "", num_tasks=1, output_dir=tmp_path / "zero")
+    assert "no reward" not in capsys.readouterr().err
+    await td.evaluate(Forgetful, lambda messages: "Hi", output_dir=tmp_path / "none")
+    assert "gave no reward" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("client", "complaint"),
+    [
+        ({"base_url": "localhost:8000"}, "base_url must look like"),
+        ({"base_url": "http://127.0.0.1:1/v1", "api_key_var": "TREADLE_TEST_UNSET"}, "TREADLE_TEST_UNSET"),
+    ],
+)
+async def test_a_malformed_address_or_an_unset_key_is_bad_usage(tmp_path, client, complaint):
+    with pytest.raises(td.UsageError, match=complaint):
+        await td.evaluate("reverse-text", "m", client=client, output_dir=tmp_path)

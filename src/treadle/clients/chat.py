@@ -1,5 +1,6 @@
 """Replies from any OpenAI-compatible chat API."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ from treadle.core.messages import Message, ToolSchema
 from treadle.core.node import Usage
 from treadle.core.seeds import derive_seed
 from treadle.core.trace import Trace
+
+logger = logging.getLogger(__name__)
 
 _SEED_LIMIT = 2**31  # Some endpoints refuse a larger one.
 
@@ -43,6 +46,7 @@ class ChatClient(Client):
         config = policy.client
         self.model = policy.model
         self._seq_len = policy.seq_len
+        self._has_warned = False
         self._peer = Peer(session, base_url_of(config, policy.model), config, read_key(config), "application/json")
 
     async def reply(
@@ -68,7 +72,11 @@ class ChatClient(Client):
         }
         try:
             choice, usage = await self._complete(messages, settings)
-        except ContextLengthError:
+        except ContextLengthError as error:
+            # With a max_tokens that the model has no room for, this is the fate of every episode.
+            if not trace.num_turns and not self._has_warned:
+                self._has_warned = True
+                logger.warning("No room for a first reply, so such runs are scored as empty and truncated: %s", error)
             return None
         was_cut = choice.finish_reason == "length"
         temperature = settings["temperature"]

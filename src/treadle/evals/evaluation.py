@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from treadle.clients.config import Policy
 from treadle.clients.errors import FatalModelError
 from treadle.clients.function import ModelFunction
+from treadle.clients.http import base_url_of, read_key
 from treadle.core.config import to_table
-from treadle.core.errors import RunError
+from treadle.core.errors import RunError, UsageError
 from treadle.core.requests import EnvInfo
 from treadle.envs.config import env_name
 from treadle.envs.runner import EnvRunner
@@ -55,6 +56,8 @@ class Evaluation:
                     await self._complete(progress)
             except FatalModelError as error:
                 raise RunError(str(error)) from None
+            if tally.is_unrewarded:
+                log.warning("%s gave no reward, so every episode counts as 0; is @td.reward missing?", self.name)
         if tally.errors.total() == tally.episodes:
             kind, count = tally.errors.most_common(1)[0]
             raise RunError(
@@ -70,7 +73,7 @@ class Evaluation:
             done = self._take_up(plan, progress.tally) if self.resume else {}
             missing = plan.episodes - progress.tally.episodes
             # The engine is by far the slowest to start, so it waits until nothing else can go wrong.
-            base_url = await self._start_engine(stack) if missing else None
+            base_url = await self._reach_model(stack) if missing else None
             log.info("Running %d of %d episodes into %s", missing, plan.episodes, self.directory.path)
             requests = plan.requests(to_table(self._policy(base_url)), done)
             progress.begin(plan.episodes)
@@ -89,7 +92,14 @@ class Evaluation:
         client = await stack.enter_async_context(local_server(self.config.env, self.config.hosting, server_log))
         return client, await client.info()
 
-    async def _start_engine(self, stack: AsyncExitStack) -> str | None:
+    async def _reach_model(self, stack: AsyncExitStack) -> str | None:
+        """The base URL of the built-in engine, if the model runs there."""
+        if self.config.client.base_url is not None:
+            try:
+                base_url_of(self.config.client, self.config.model)
+                read_key(self.config.client)
+            except FatalModelError as error:
+                raise UsageError(f"--client: {error}") from None
         if self.engine is None:
             return None
         log.info("Loading %s in the built-in engine", self.config.model)

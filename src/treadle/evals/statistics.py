@@ -135,6 +135,11 @@ class Tally:
         if task.episodes == self._num_rollouts:
             self._finished_tasks.add(self._open_tasks.pop(episode.task_idx))
 
+    @property
+    def is_unrewarded(self) -> bool:
+        """Episodes were scored, and no trace of theirs was given any reward."""
+        return bool(self._agents) and all(agent.summary()["reward"] is None for agent in self._agents.values())
+
     def summary(self) -> Row:
         tasks = deepcopy(self._finished_tasks)
         for task in self._open_tasks.values():
