@@ -5,8 +5,11 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.models import plain_logprobs, plain_model
+from tests.support.vision import Reference, noise, tiny_vision_folder, user
+from treadle.clients.rendering.loading import load_renderer
 from treadle.core.config import validate
 from treadle.core.errors import UsageError
+from treadle.core.images import image_part
 from treadle.models.config import ModelConfig
 from treadle.models.loading import load_model
 from treadle.monitor.directory import RunDirectory
@@ -24,9 +27,9 @@ ROWS = [{"system": "Copy.", "prompt": f"cat {i}", "completion": "dog " * (1 + i 
 
 @pytest.fixture
 def train(tiny_llama):
-    async def run_to(steps, dataset, run, checkpoint=None):
+    async def run_to(steps, dataset, run, checkpoint=None, folder=tiny_llama):
         config = validate(TrainerConfig, {"optim": {"lr": 1e-2}, "scheduler": {"type": "cosine", "warmup_steps": 2}})
-        model = load_model(ModelConfig(name=str(tiny_llama), device="cpu"))
+        model = load_model(ModelConfig(name=str(folder), device="cpu"))
         trainer = Trainer(model, config, max_steps=steps, seq_len=128)
         if checkpoint:
             trainer.load_checkpoint(checkpoint / "trainer")
@@ -79,3 +82,18 @@ async def test_a_resumed_run_equals_an_unbroken_one(train, dataset_of, tmp_path)
     for changed in (dataset(ROWS[::-1]), dataset(seed=1)):
         with pytest.raises(UsageError, match="has changed since step 3"):
             read_state(whole.checkpoint(3), changed)
+
+
+async def test_images_reach_the_training_and_validation_losses(train, dataset_of, tmp_path):
+    folder = tiny_vision_folder(tmp_path, "smolvlm")
+    prompts = [[user(image_part(noise(seed)), "what is it?")] for seed in range(2)]
+    rows = [{"prompt": prompt, "completion": "cat"} for prompt in prompts]
+    settings = {"batch_size": 2, "val": {"path": str(tmp_path / "chats.jsonl")}}
+    dataset = dataset_of(rows, renderer=load_renderer(str(folder)), **settings)
+    before, first, _ = await train(1, dataset, RunDirectory.create(tmp_path / "run", ""), folder=folder)
+
+    reference = Reference(folder)
+    reply = reference.tokenizer.encode("cat<|im_end|>")
+    logprobs = [reference.logprobs(ids + reply, images)[len(ids) :] for ids, images in map(reference.prompt, prompts)]
+    expected = pytest.approx(-torch.cat(logprobs).mean().item(), abs=1e-4)
+    assert (before["val/loss"], first["trainer/loss"]) == (expected, expected)
