@@ -1,6 +1,6 @@
 """How soon the viewer shows a run of 100,000 episodes, and how much memory it takes, for short and long traces.
 
-    python benchmarks/viewer_first_page.py [--episodes 100000] [--tokens 64 1024] [--repeats 3]
+    python benchmarks/viewer_first_page.py [--episodes 100000] [--tokens 64 512] [--repeats 3]
 
 Each time runs from starting `treadle view` until Chromium, which is already open, has drawn the page.
 Every page gets a fresh viewer, so it finds no index. The files are in the system's cache. It needs Linux.
@@ -18,6 +18,7 @@ from statistics import median
 
 import msgspec
 import numpy as np
+import psutil
 from playwright.sync_api import Browser, sync_playwright
 
 from treadle.core.codec import to_json
@@ -60,8 +61,8 @@ def write_run(run: RunDirectory, episodes: int, tokens: int) -> None:
             rows.append({"step": step} | {name: rng.random() for name in METRICS})
 
 
-def open_page(browser: Browser, run: Path, route: str, selector: str) -> tuple[float, float]:
-    """Seconds until `selector` is shown, and the viewer's peak memory in MB."""
+def open_page(browser: Browser, run: Path, route: str, selector: str) -> tuple[float, float, float]:
+    """Seconds until `selector` is shown, the viewer's CPU seconds until then, and its peak memory in MB."""
     with browser.new_context() as context:
         page = context.new_page()
         began = time.perf_counter()
@@ -71,7 +72,7 @@ def open_page(browser: Browser, run: Path, route: str, selector: str) -> tuple[f
                 page.wait_for_selector(selector, timeout=300_000)
                 seconds = time.perf_counter() - began
                 peak = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{viewer.pid}/status").read_text())[1]
-                return seconds, int(peak) / 1024
+                return seconds, sum(psutil.Process(viewer.pid).cpu_times()[:2]), int(peak) / 1024
             finally:
                 viewer.terminate()
 
@@ -79,7 +80,7 @@ def open_page(browser: Browser, run: Path, route: str, selector: str) -> tuple[f
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--episodes", type=int, default=100_000)
-    parser.add_argument("--tokens", type=int, nargs="+", default=[64, 1024])
+    parser.add_argument("--tokens", type=int, nargs="+", default=[64, 512])
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     with sync_playwright() as playwright:
@@ -91,8 +92,9 @@ def main() -> None:
                 print(f"{options.episodes:,} episodes of {tokens} tokens, {run.traces.stat().st_size / 1e6:,.0f} MB")
                 for name, (route, selector) in PAGES.items():
                     results = [open_page(browser, run.path, route, selector) for _ in range(options.repeats)]
-                    seconds, peaks = zip(*results, strict=True)
-                    print(f"  {name:<24}{median(seconds):5.2f} s {max(peaks):4.0f} MB   load {os.getloadavg()[0]:.1f}")
+                    seconds, cpu, peaks = zip(*results, strict=True)
+                    costs = f"{median(seconds):5.2f} s, viewer's CPU {median(cpu):.2f} s, {max(peaks):.0f} MB"
+                    print(f"  {name:<24}{costs} (load {os.getloadavg()[0]:.1f})", flush=True)
 
 
 if __name__ == "__main__":

@@ -72,17 +72,13 @@ class EpisodeIndex:
         self.tail = Tail(path, _columns, on_restart=lambda: self._database.execute("DELETE FROM episodes"))
         self._reader: asyncio.Task[None] | None = None
 
-    def start_reading(self) -> asyncio.Task[None]:
-        """Reads what is new in the background. One chunk is read at once, so a cut-back file is noticed now."""
-        self._read_chunk()
-        if self._reader is None or self._reader.done():
-            self._reader = asyncio.create_task(self._read_rest())
-        return self._reader
-
     async def catch_up(self, patience: float | None = None) -> None:
         """Returns when the file has been read, or after `patience` seconds. The reading goes on either way."""
+        self._read_chunk()  # At once, so that a file that was cut back is noticed before any answer.
+        if self._reader is None or self._reader.done():
+            self._reader = asyncio.create_task(self._read_rest())
         with suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.shield(self.start_reading()), patience)
+            await asyncio.wait_for(asyncio.shield(self._reader), patience)
 
     def select(self, sql: str, *values: object) -> list[Row]:
         return [dict(row) for row in self._database.execute(sql, values)]

@@ -33,8 +33,8 @@ _HEADERS = {
     "Cache-Control": "no-cache",
 }
 _LOCAL_NAMES = ("127.0.0.1", "localhost", "::1")
-_LIST_PATIENCE = 0.25
-"""Seconds after which the list of episodes shows those that are indexed so far. Other pages wait for all."""
+_PATIENCE = 0.2
+"""Seconds after which a poll or the list of episodes goes by what is indexed so far. Other pages wait for all."""
 
 _Page = Callable[[ViewedRun, pages.Query], Awaitable[Row]]
 
@@ -49,7 +49,7 @@ async def serve_viewer(runs: Runs, port: int) -> AsyncIterator[str]:
             web.static("/static", STATIC),
             web.get("/api/runs", partial(_runs, runs)),
             web.get("/api/curves", partial(_curves, runs)),
-            web.get("/api/episodes", partial(_page, runs, pages.episodes_page, _LIST_PATIENCE)),
+            web.get("/api/episodes", partial(_page, runs, pages.episodes_page, _PATIENCE)),
             web.get("/api/groups", partial(_page, runs, pages.groups_page, None)),
             web.get("/api/task", partial(_page, runs, pages.task_page, None)),
             web.get("/api/conversations", partial(_page, runs, pages.conversations_page, None)),
@@ -91,7 +91,7 @@ async def _runs(runs: Runs, request: web.Request) -> web.Response:
     found = runs.scan()
     for run in found:
         if run.name in request.query.getall("run", ()):
-            run.index.start_reading()
+            await run.index.catch_up(_PATIENCE)
     return _json([run.describe() for run in found])
 
 
