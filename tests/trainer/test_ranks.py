@@ -116,7 +116,7 @@ def test_every_option_gives_on_two_ranks_what_it_gives_on_one(new_trainer, tmp_p
         resumed = new_trainer(family, dtype=dtype, **settings)
         resumed.load_checkpoint(tmp_path / name / "end")
         # bf16 has 8 bits, and two ranks round other partial sums than one.
-        assert_same_state(resumed, trainers[name], 0.15 if dtype == "bfloat16" else 1e-4)
+        assert_same_state(resumed, trainers[name], 0.05 if dtype == "bfloat16" else 1e-4)
         resumed.export(tmp_path / name / "again")
         exports = (plain_model(tmp_path / name / folder).state_dict() for folder in ("export", "again"))
         torch.testing.assert_close(*exports, atol=0, rtol=0)
