@@ -36,7 +36,7 @@ class ShardedModel(nn.Module):
             unit.set_force_sum_reduction_for_comms(True)
 
     def forward(self, body: Callable[[], Tensor]) -> Tensor:
-        return body()
+        return body().clone()  # FSDP2 hooks the output, and warns of a view.
 
     def fill_missing_gradients(self) -> None:
         """Ranks must sum the same list of gradients, though one may have had no targets or no images."""
