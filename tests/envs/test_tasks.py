@@ -1,4 +1,5 @@
 import itertools
+import math
 import time
 
 import pytest
@@ -122,3 +123,14 @@ def test_reverse_words_has_disjoint_splits_and_rewards_closeness():
     assert task.prompt == "Write these words in reverse order: " + " ".join(task.answer.split()[::-1])
     right, wrong = (td.Trace.from_messages([{"role": "assistant", "content": t}]) for t in (task.answer.upper(), "a"))
     assert taskset.similarity(task, wrong) < taskset.similarity(task, right) == 1
+
+
+async def test_a_task_may_hold_a_number_of_any_size():
+    class Factorial(td.Taskset):
+        def load(self):
+            return [td.Task(prompt="say 30!", answer=math.factorial(30))]
+
+    episode = await play(Factorial)
+    assert episode.failure is None
+    for stored in from_wire(to_wire(episode), td.Episode), from_json(to_json(episode), td.Episode):
+        assert stored.traces[0].task.answer == math.factorial(30)

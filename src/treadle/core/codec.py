@@ -32,10 +32,15 @@ def _to_wire(value: Any) -> Any:
         if value.ndim == 1 and value.dtype in _WIRE_DTYPES:
             return msgspec.msgpack.Ext(_WIRE_DTYPES.index(value.dtype), value.tobytes())
         return value.tolist()
+    if isinstance(value, Task):
+        # As JSON, since msgpack has no room for an answer over 64 bits.
+        return msgspec.msgpack.Ext(_JSON_CODE, value.model_dump_json().encode())
     return _to_builtin(value)
 
 
 def _from_extension(code: int, data: memoryview) -> Any:
+    if code == _JSON_CODE:
+        return msgspec.json.decode(data)
     if not 0 <= code < len(_WIRE_DTYPES) or len(data) % _WIRE_DTYPES[code].itemsize:
         raise msgspec.DecodeError(f"malformed array (type code {code}, {len(data)} bytes)")
     return np.frombuffer(data, _WIRE_DTYPES[code]).copy()
@@ -57,6 +62,7 @@ def _from_builtin(kind: Any, value: Any) -> Any:
 
 
 _WIRE_DTYPES = [np.dtype("<i4"), np.dtype("<f4"), np.dtype("?")]
+_JSON_CODE = 64
 _WIRE_ENCODER = msgspec.msgpack.Encoder(enc_hook=_to_wire)
 _JSON_ENCODER = msgspec.json.Encoder(enc_hook=_to_builtin)
 
