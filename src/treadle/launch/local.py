@@ -112,6 +112,8 @@ def _failure(entry: _Started) -> TreadleError:
     with entry.log.open("rb") as log:
         log.seek(max(entry.log_start, entry.log.stat().st_size - 65536))
         output = log.read().decode(errors="replace").rstrip()
+    if rank_status := re.search(r"failed \(exitcode: (-?\d+)\)", output):  # torchrun's own is always 1.
+        status = int(rank_status[1])
     if "\nerror: " in f"\n{output}" or "Traceback" in _WRAPPER_REPORT.sub("", output):
         output = _WRAPPER_REPORT.sub("", output).rstrip()
     _, reported, message = f"\n{output}".rpartition("\nerror: ")

@@ -1,5 +1,6 @@
 """A training run's progress on stderr, read from its directory: plain lines, and on a terminal a live panel too."""
 
+import shlex
 import time
 from typing import Self
 
@@ -39,7 +40,7 @@ class Progress:
         self._board.activity = None
         self._live.stop()
         if error_type in (KeyboardInterrupt, SystemExit):
-            self._say(f"Stopped. Continue with: treadle {self._command} --resume {self._run.path}")
+            self._say(f"Stopped. Continue with: treadle {self._command} --resume {shlex.quote(str(self._run.path))}")
 
     def update(self) -> None:
         for row in self._rows.new_rows():
