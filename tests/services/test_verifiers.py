@@ -12,6 +12,7 @@ from aiohttp import web
 
 import treadle as td
 from tests.support.commands import treadle
+from tests.support.models import tiny_model_folder
 from tests.support.scripted import _completion, error_response, scripted_server_thread, tool_call
 from tests.support.training import run_table
 from treadle.core.errors import RunError, UsageError
@@ -129,13 +130,15 @@ async def test_a_v1_env_gets_the_rewards_that_verifiers_gives(name, roles, tmp_p
 
 
 @pytest.mark.timeout(600)
-def test_they_train_on_the_tokens_that_were_sampled(tiny_llama, tmp_path):
+def test_they_train_on_the_tokens_that_were_sampled(tmp_path):
+    # With about one end token in thirty, replies vary in length, and are seldom empty or cut off.
+    model = tiny_model_folder(tmp_path, eos_token_id=[2, *range(150, 160)])
     sources = [{"name": game, "legacy": legacy(game=game)} for game in ("multi", "tools", "group")]
     for name in ("v1-doubling", "v1-review"):
         sources.append({"name": name, "env": {"taskset": {"id": "verifiers", **v1(name)["taskset"]}}})
-    orchestrator = {"batch_size": 20, "group_size": 4}
+    orchestrator = {"batch_size": 20, "group_size": 4, "train": {"sampling": {"max_tokens": 100}}}
     run = td.train(
-        run_table(tiny_llama, sources, max_steps=1, seq_len=900, orchestrator=orchestrator), output_dir=tmp_path
+        run_table(model, sources, max_steps=1, seq_len=900, orchestrator=orchestrator), output_dir=tmp_path / "run"
     )
 
     trained = [(e.env, trace) for e in run.episodes if e.status == "trained" for trace in e.traces]

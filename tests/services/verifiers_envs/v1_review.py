@@ -22,7 +22,7 @@ class Review(vf.Env[ReviewConfig]):
     async def run(self, task, agents):
         async with agents.solver.interaction(task) as solver:
             draft = await solver.turn()
-            review = await agents.critic.run(vf.Task(vf.TaskData(prompt=f"Review: {draft.last_reply}")))
+            review = await agents.critic.run(vf.Task(vf.TaskData(prompt=f"Review: {draft.last_reply!r}")))
             if not draft.terminated:
                 await solver.turn(f"Critic: {review.last_reply}")
 
