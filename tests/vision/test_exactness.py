@@ -91,7 +91,7 @@ def test_trees_give_the_logprobs_and_gradients_of_flat_sequences(family, new_tra
     ours = dict(trainer.model.module.named_parameters())
     for name, weight in reference.model.named_parameters():
         if weight.grad is None:
-            assert ours[name].grad is None, name
+            assert not ours[name].grad.any(), name
         else:
             assert (ours[name].grad - weight.grad).abs().max() <= 2e-4 * weight.grad.abs().max() + 1e-6, name
 
@@ -109,6 +109,13 @@ async def test_after_an_update_the_engine_serves_what_is_exported(model, new_tra
     is_frozen = model.get("freeze_vision", True)
     assert torch.equal(tower, before) == is_frozen
     assert trainer.model.vision.encoded == (3 if is_frozen else 9)
+
+
+def test_a_step_without_images_gives_a_trained_encoder_a_zero_gradient(new_trainer, renderer_of):
+    trainer = new_trainer("idefics3", model={"freeze_vision": False})
+    samples = samples_of(renderer_of("idefics3"), CONVERSATIONS[-1:])
+    trainer.backward(pack(samples, 1000).micro_batches, TokenCounts.of(samples))
+    assert not trainer.optimizer.gradients()["model.connector.modality_projection.proj.weight"].any()
 
 
 def test_qwen_token_counts_are_those_of_the_real_processor_at_any_size():

@@ -51,9 +51,13 @@ class Vision:
 
     def set_trained(self, is_trained: bool) -> None:
         self.is_trained = is_trained
-        text = {*self._module.get_decoder().parameters(), *self._module.get_output_embeddings().parameters()}
-        for weight in set(self._module.parameters()) - text:
+        for weight in self._weights():
             weight.requires_grad_(is_trained)
+
+    def add_zero_gradients(self) -> None:
+        """So that Adam treats a step without images as it does on several ranks, which always sum every gradient."""
+        weights = self._weights()
+        torch.autograd.backward(weights, [torch.zeros_like(weight) for weight in weights])
 
     def forget(self) -> None:
         """To be called whenever the encoder's weights may have changed."""
@@ -100,6 +104,10 @@ class Vision:
                 is_image = torch.zeros_like(input_ids, dtype=torch.bool).index_fill_(0, rows, True)
                 arguments |= {"visual_pos_masks": is_image[None], "deepstack_visual_embeds": deeper}
         return {"inputs_embeds": embeddings[None], **arguments}
+
+    def _weights(self) -> list[Tensor]:
+        text = {*self._module.get_decoder().parameters(), *self._module.get_output_embeddings().parameters()}
+        return [weight for weight in self._module.parameters() if weight not in text]
 
     def _features(self, span: ImageSpan, file: bytes) -> Tensor:
         if self.is_trained and torch.is_grad_enabled():

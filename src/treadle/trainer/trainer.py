@@ -132,6 +132,8 @@ class Trainer:
         """Adds the batch's gradient to the optimizer's. Every rank calls it with the whole batch."""
         objective = Objective(self._config, counts)
         micro_batches = with_own_files(micro_batches)
+        if self.model.vision and self.model.vision.is_trained and not self._sharded:
+            self.model.vision.add_zero_gradients()
         own = [self._pass(batch, objective) for batch in micro_batches[self.ranks.rank :: self.ranks.size]]
         return Results.joined([results for a_round in zip(*self.ranks.gather(own), strict=True) for results in a_round])
 
