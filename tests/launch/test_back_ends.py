@@ -107,8 +107,12 @@ def test_a_slurm_job_fills_nodes_in_order(plan):
     options = {line.removeprefix("#SBATCH --") for line in launch.files["job.sbatch"].splitlines()}
     assert {"nodes=3", "gres=gpu:4", "requeue", "partition=big", "cpus-per-task=32", "mem=0"} < options
     assert "exclusive" not in options
-    with pytest.raises(UsageError, match="the engines are on 2 machines"):
-        plan(deployment=deployment, inference={"advertise_host": "gpu.example"})
+    assert launch.plan["policy_url"] == "http://node-0:18004"
+    advertised = plan(deployment=deployment, inference={"advertise_host": "gpu.example"}).plan
+    assert (advertised["policy_url"], advertised["engine_urls"]) == (
+        "http://gpu.example:18004",
+        launch.plan["engine_urls"],
+    )
 
 
 def test_names_and_paths_stay_text_in_the_sbatch_script(tmp_path, monkeypatch):

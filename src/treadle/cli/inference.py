@@ -1,4 +1,4 @@
-"""`treadle inference`: serves one model with the built-in engine."""
+"""`treadle inference`: serves one model with the built-in engine or with vLLM."""
 
 from typing import TYPE_CHECKING
 
@@ -22,6 +22,8 @@ class InferenceCommandConfig(Config):
     inference: InferenceConfig = Field(default_factory=InferenceConfig)
     seq_len: int | None = Field(None, ge=2)
     """The most tokens in a prompt and its reply. Unset, it is all that the model and the cache can hold."""
+    lora_rank: int | None = Field(None, ge=1)
+    """The rank of the adapters that training will send. Only vLLM needs to know in advance."""
     verbose: bool = False
     """Write debug logs."""
 
@@ -31,7 +33,7 @@ def main(argv: list[str]) -> None:
         argv,
         InferenceCommandConfig,
         prog="treadle inference",
-        about="Serve a model with the built-in engine: OpenAI chat completions, and token routes for training.",
+        about="Serve a model: token routes for training, and with the built-in engine, OpenAI chat completions.",
         short={"-m": "model.name", "--port": "inference.port", "--host": "inference.host", "-v": "verbose"},
         launch_flags=False,
     )
@@ -49,6 +51,9 @@ def _run(config: InferenceCommandConfig) -> None:
 
     setup_logging(config.verbose)
     required_token(config.inference.host)  # A refusal should not wait for the model to load.
+    if config.inference.backend == "vllm":
+        run_async(_serve_vllm(config))
+        return
 
     from treadle.inference.engine import Engine
     from treadle.models.loading import load_model
@@ -63,9 +68,31 @@ def _run(config: InferenceCommandConfig) -> None:
 async def _serve(engine: "Engine", config: InferenceConfig) -> None:
     import asyncio
 
-    from treadle.inference.local import announcement
     from treadle.inference.server import serve_engine
 
-    async with serve_engine(engine, config.host, _DEFAULT_PORT if config.port is None else config.port) as base_url:
-        print(announcement(engine.policy.name, base_url), flush=True)
+    async with serve_engine(engine, config.host, _port(config)) as base_url:
+        _announce(engine.policy.name, base_url)
         await asyncio.Event().wait()
+
+
+async def _serve_vllm(config: InferenceCommandConfig) -> None:
+    from treadle.inference.vllm_server import serve_vllm
+
+    await serve_vllm(
+        config.model,
+        config.inference,
+        port=_port(config.inference),
+        seq_len=config.seq_len,
+        lora_rank=config.lora_rank,
+        on_ready=lambda base_url: _announce(config.model.name, base_url),
+    )
+
+
+def _port(config: InferenceConfig) -> int:
+    return _DEFAULT_PORT if config.port is None else config.port
+
+
+def _announce(model: str, base_url: str) -> None:
+    from treadle.inference.local import announcement
+
+    print(announcement(model, base_url), flush=True)

@@ -13,7 +13,7 @@ _COMMANDS = {
     "sft": ("sft", "Fine-tune a model on conversations."),
     "eval": ("evaluate", "Evaluate a model on a taskset."),
     "serve": ("serve", "Serve an environment to evals and training runs."),
-    "inference": ("inference", "Serve a model with the built-in engine."),
+    "inference": ("inference", "Serve a model with the built-in engine or vLLM."),
     "gepa": ("gepa", "Optimise a taskset's system prompt."),
     "view": ("view", "Browse runs, from a curve down to one token."),
     "init": ("init", "Scaffold an installable environment."),

@@ -1,13 +1,14 @@
 """`treadle orchestrator`: the process that drives a training run. A launcher starts it."""
 
-from contextlib import AsyncExitStack
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 
 from treadle.cli.roles import load_role
-from treadle.clients.engine import EngineClient
+from treadle.clients.engine import EngineClient, TokenEngine
 from treadle.core.errors import UsageError
 from treadle.core.processes import run_async
+from treadle.inference.routing import Routing
 from treadle.launch.config import RunConfig
-from treadle.launch.plan import PLAN_FILE, read_plan
+from treadle.launch.plan import PLAN_FILE, Plan, read_plan
 from treadle.monitor.directory import RunDirectory
 from treadle.monitor.plugins.feed import monitoring
 from treadle.orchestrator.checkpoints import find_checkpoint
@@ -38,7 +39,6 @@ async def _connect_and_run(config: RunConfig, run: RunDirectory) -> None:
             client = EnvClient(plan.env_addresses[key], timeout=source.serve.silence_timeout)
             envs[key] = await clients.enter_async_context(client)
         await _check_listed_servers(config, envs)
-        engine_config = settings.client.model_copy(update={"base_url": plan.engine_urls[0]})
         setup = Setup(
             config=settings,
             ckpt=config.ckpt,
@@ -50,10 +50,19 @@ async def _connect_and_run(config: RunConfig, run: RunDirectory) -> None:
             export_tokens=config.trainer.enable_token_export,
             saves=not config.bench,
             trainer=await clients.enter_async_context(TrainerClient(plan.trainer_url, settings.timeout.trainer)),
-            engine=await clients.enter_async_context(EngineClient(None, engine_config, config.model.name)),
+            engine=await clients.enter_async_context(_engine(config, plan)),
             envs=envs,
         )
         await orchestrate(setup, run, find_checkpoint(run, None))
+
+
+def _engine(config: RunConfig, plan: Plan) -> AbstractAsyncContextManager[TokenEngine]:
+    client, model, lora = config.orchestrator.client, config.model.name, config.trainer.model.lora
+    if plan.shares_weights:
+        return EngineClient(None, client.model_copy(update={"base_url": plan.policy_url}), model)
+    rank = lora.rank if lora else None
+    routing = Routing(config=config.inference, client=client, model=model, seq_len=config.seq_len, lora_rank=rank)
+    return routing.serve(plan.engine_urls, url=plan.policy_url, host=plan.policy_host)
 
 
 async def _check_listed_servers(config: RunConfig, envs: dict[str, EnvClient]) -> None:

@@ -2,8 +2,9 @@
 
 import asyncio
 import os
+from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Protocol, Self, TypeVar
 
 import aiohttp
 import msgspec
@@ -11,7 +12,7 @@ import numpy as np
 
 from treadle.clients import token_api
 from treadle.clients.config import ClientConfig
-from treadle.clients.errors import FatalModelError, ModelError
+from treadle.clients.errors import FatalModelError, ModelError, NotReady
 from treadle.clients.http import Peer, base_url_of, open_session, read_key
 from treadle.clients.image_uploads import ImageUploads
 from treadle.clients.token_api import EngineInfo, GenerateRequest, Generation, ScoreRequest, Scores, WeightsUpdate
@@ -21,6 +22,41 @@ from treadle.core.images import Images
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.1
+
+
+class TokenEngine(Protocol):
+    """What `EngineClient`, a vLLM server and a router of replicas have in common."""
+
+    model: str
+    url: str
+
+    async def wait_ready(self, timeout: float) -> EngineInfo: ...
+
+    async def info(self) -> EngineInfo: ...
+
+    async def generate(self, request: GenerateRequest) -> Generation: ...
+
+    async def score(self, token_ids: Ints, temperature: float = 1.0, images: Images | None = None) -> Scores: ...
+
+    async def update_weights(self, path: str | Path, version: int) -> EngineInfo: ...
+
+    async def close(self) -> None: ...
+
+
+async def wait_for_answer(ask: Callable[[], Awaitable[T]], url: str, timeout: float) -> T:
+    problem = "it never answered"
+    try:
+        async with asyncio.timeout(timeout):
+            while True:
+                try:
+                    return await ask()
+                except FatalModelError:
+                    raise
+                except ModelError as error:
+                    problem = str(error)
+                await asyncio.sleep(_POLL_SECONDS)
+    except TimeoutError:
+        raise NotReady(f"the engine at {url} was not ready in {timeout:g} s: {problem}") from None
 
 
 class EngineClient:
@@ -46,7 +82,8 @@ class EngineClient:
             await self._session.close()
 
     async def info(self) -> EngineInfo:
-        return await self._call(token_api.INFO_ROUTE, None, EngineInfo)
+        """Asked once, so that a dead engine shows at once."""
+        return await self._call(token_api.INFO_ROUTE, None, EngineInfo, retry=False)
 
     async def generate(self, request: GenerateRequest) -> Generation:
         generation = await self._uploads.ask(
@@ -67,19 +104,7 @@ class EngineClient:
         return await self._call(token_api.WEIGHTS_ROUTE, WeightsUpdate(path=str(path), version=version), EngineInfo)
 
     async def wait_ready(self, timeout: float) -> EngineInfo:
-        problem = "it never answered"
-        try:
-            async with asyncio.timeout(timeout):
-                while True:
-                    try:
-                        return await self._call(token_api.INFO_ROUTE, None, EngineInfo, retry=False)
-                    except FatalModelError:
-                        raise
-                    except ModelError as error:
-                        problem = str(error)
-                    await asyncio.sleep(_POLL_SECONDS)
-        except TimeoutError:
-            raise FatalModelError(f"the engine at {self.url} was not ready in {timeout:g} s: {problem}") from None
+        return await wait_for_answer(self.info, self.url, timeout)
 
     async def _call(self, route: str, request: msgspec.Struct | None, kind: type[T], *, retry: bool = True) -> T:
         answer = await self._peer.request(route, None if request is None else to_wire(request), retry=retry)

@@ -11,5 +11,13 @@ class FatalModelError(ModelError):
     """A wrong key or model. Every later request would fail too, so it stops the run."""
 
 
+class NoSuchRoute(FatalModelError):
+    """The server answered 404."""
+
+
+class NotReady(FatalModelError):
+    """The server did not come up in time."""
+
+
 class ContextLengthError(ModelError):
     """The conversation is too long for the model. `Client.reply` returns None for it."""

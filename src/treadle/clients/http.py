@@ -14,7 +14,7 @@ import aiohttp
 import msgspec
 
 from treadle.clients.config import ClientConfig
-from treadle.clients.errors import ContextLengthError, FatalModelError, ModelError
+from treadle.clients.errors import ContextLengthError, FatalModelError, ModelError, NoSuchRoute
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ _TOO_LONG = re.compile(
 )
 _WRONG_KEY_OR_MODEL = re.compile(
     r"model_not_found|(invalid|unknown|no such) model|not a valid model|(invalid|incorrect)[ _]api[ _]key"
-    r"|api key not valid|insufficient_quota",
+    r"|api key not valid|insufficient_quota|engine_unusable",
     re.IGNORECASE,
 )
 
@@ -145,7 +145,8 @@ class Peer:
             advice = "Check the key" if self._key else "No key was sent; name its variable in api_key_var"
             return FatalModelError(f"{message} ({advice}.)")
         if status in (404, 405):
-            return FatalModelError(f"{message} (Check the model's name, and base_url, which usually ends in /v1.)")
+            kind = NoSuchRoute if status == 404 else FatalModelError
+            return kind(f"{message} (Check the model's name, and base_url, which usually ends in /v1.)")
         if status == 402 or (status < 500 and _WRONG_KEY_OR_MODEL.search(text)):
             return FatalModelError(message)
         if status in (408, 429) or status >= 500:

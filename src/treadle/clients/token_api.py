@@ -19,6 +19,10 @@ WEIGHTS_ROUTE = "/admin/weights"
 
 MISSING_IMAGE = "image_not_held"
 """In the refusal of a request that left out a file which the engine does not have."""
+ENGINE_UNUSABLE = "engine_unusable"
+"""In a refusal that every later request would get too."""
+UNKNOWN_VERSION = -1
+"""Of weights that are half loaded, someone else's, or not the same on every replica."""
 
 
 class EngineInfo(msgspec.Struct, kw_only=True):
@@ -27,6 +31,9 @@ class EngineInfo(msgspec.Struct, kw_only=True):
     max_seq_len: int
     requests: int = 0
     """How many are running or queued."""
+    backend: str = "builtin"
+    adapters_in_use: list[int] = []
+    """The versions whose folders vLLM may read again, because running requests began on them."""
 
 
 class GenerateRequest(msgspec.Struct, kw_only=True):
@@ -41,6 +48,8 @@ class GenerateRequest(msgspec.Struct, kw_only=True):
     stop_token_ids: list[int] = msgspec.field(default_factory=list)
     """These end the reply, as do the model's own end tokens."""
     images: Images | None = None
+    group: int | None = None
+    """A router sends requests of one group to one replica, whose cache has their prefix."""
 
 
 class Generation(msgspec.Struct, kw_only=True):

@@ -15,6 +15,7 @@ from treadle.core.codec import Ints
 from treadle.core.messages import Message, ToolSchema
 from treadle.core.node import Usage
 from treadle.core.seeds import derive_seed
+from treadle.core.task import Task
 from treadle.core.trace import Trace
 
 
@@ -40,6 +41,7 @@ class TokenClient(Client):
         prompt = layout.prompt_ids(trace)
         request = self._request(prompt, sampling, None if seed is None else derive_seed(seed, len(trace.nodes)))
         request.images = layout.prompt_images(trace)
+        request.group = _group_of(trace.task)
         generation = None
         try:
             if self._seq_len is None or len(prompt) < self._seq_len:
@@ -78,3 +80,8 @@ class TokenClient(Client):
             seed=seed,
             stop_token_ids=self._renderer.end_token_ids,
         )
+
+
+def _group_of(task: Task) -> int:
+    """The episodes of a group share their task. One that an env makes up has no index."""
+    return derive_seed(str(task.prompt) if task.idx is None else task.idx)

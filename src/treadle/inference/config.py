@@ -17,6 +17,8 @@ _OWN_VLLM_FLAGS = {
     "port": "is inference.port",
     "uds": "is the launcher's to choose",
     "api-key": "would put a key in the config; the replica demands TREADLE_TOKEN",
+    "hf-token": "would put a key in the config; set HF_TOKEN",
+    "enable-scale-out": "is always on",
     "logprobs-mode": "must be processed_logprobs, for the logprobs to be those that were sampled from",
     "generation-config": "must be vllm, or the model's own defaults would change sampling",
     "override-generation-config": "would change sampling; see orchestrator.train.sampling",
@@ -35,6 +37,8 @@ class InferenceConfig(Config):
     """What generates tokens."""
     base_urls: list[_Url] = Field(default_factory=list)
     """Replicas that you already run. The launcher then starts none. They must see the run directory at its path."""
+    api_key_var: str | None = None
+    """The environment variable that holds the key of the servers in base_urls."""
     gpus_per_replica: int = Field(1, ge=1)
     """The GPUs of one vLLM replica. It is tensor-parallel over them, unless inference.vllm says otherwise."""
     vllm: dict[str, Any] = Field(default_factory=dict)
@@ -63,12 +67,14 @@ class InferenceConfig(Config):
     """Seconds that a weight update or a shutdown waits for the forward pass in progress."""
     health_interval: float = Field(2, gt=0)
     """Seconds between two checks of a replica."""
-    health_timeout: float = Field(60, gt=0)
+    health_timeout: float = Field(120, gt=0)
     """A replica that leaves a check unanswered for this many seconds counts as dead."""
-    outage_timeout: float = Field(600, gt=0)
+    outage_timeout: float = Field(480, gt=0)
     """Seconds that a run waits while no replica is alive."""
     startup_timeout: float = Field(1800, gt=0)
     """Seconds that `treadle inference` waits for the vLLM that it starts."""
+    vllm_timeout: float = Field(3600, gt=0)
+    """Seconds that `treadle inference` waits for one answer from that vLLM."""
     max_restarts: int = Field(3, ge=0)
     """How often the local and Slurm launchers start one of several replicas again after it dies."""
 
@@ -84,6 +90,8 @@ class InferenceConfig(Config):
     def _check_replicas(self) -> Self:
         if self.gpus_per_replica > 1 and self.backend != "vllm":
             raise ValueError('gpus_per_replica above 1 needs backend = "vllm"; the built-in engine uses one device')
+        if self.api_key_var and not self.base_urls:
+            raise ValueError("api_key_var is for base_urls; replicas that the launcher starts demand TREADLE_TOKEN")
         if len({url.rstrip("/").removesuffix("/v1") for url in self.base_urls}) < len(self.base_urls):
             raise ValueError("base_urls names one replica twice")
         return self

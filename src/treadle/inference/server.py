@@ -6,7 +6,7 @@ import ipaddress
 import logging
 import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
@@ -33,22 +33,26 @@ _BACKLOG = 4096
 _SHUTDOWN_SECONDS = 0.25
 
 
+def serve_engine(engine: "Engine", host: str, port: int | None) -> AbstractAsyncContextManager[str]:
+    routes = [
+        web.get("/v1/models", partial(_models, engine)),
+        web.post("/v1/chat/completions", ChatService(engine).complete),
+        web.get(token_api.INFO_ROUTE, partial(_info, engine)),
+        web.post(token_api.GENERATE_ROUTE, partial(_generate, engine)),
+        web.post(token_api.SCORE_ROUTE, partial(_score, engine)),
+        web.post(token_api.IMAGES_ROUTE, partial(_add_images, engine)),
+        web.post(token_api.WEIGHTS_ROUTE, partial(_update_weights, engine)),
+    ]
+    return serve_routes(routes, host, port)
+
+
 @asynccontextmanager
-async def serve_engine(engine: "Engine", host: str, port: int | None) -> AsyncIterator[str]:
+async def serve_routes(
+    routes: list[web.RouteDef], host: str, port: int | None, *inner: Middleware
+) -> AsyncIterator[str]:
     """Yields the base URL, which ends in /v1. With no port, or 0, a free one is taken."""
-    app = web.Application(middlewares=[_guard(required_token(host))], client_max_size=_MAX_BODY_BYTES)
-    app.add_routes(
-        [
-            web.get("/health", _health),
-            web.get("/v1/models", partial(_models, engine)),
-            web.post("/v1/chat/completions", ChatService(engine).complete),
-            web.get(token_api.INFO_ROUTE, partial(_info, engine)),
-            web.post(token_api.GENERATE_ROUTE, partial(_generate, engine)),
-            web.post(token_api.SCORE_ROUTE, partial(_score, engine)),
-            web.post(token_api.IMAGES_ROUTE, partial(_add_images, engine)),
-            web.post(token_api.WEIGHTS_ROUTE, partial(_update_weights, engine)),
-        ]
-    )
+    app = web.Application(middlewares=[_guard(required_token(host)), *inner], client_max_size=_MAX_BODY_BYTES)
+    app.add_routes([web.get("/health", _health), *routes])
     # A client that disconnects cancels its handler, and with it the engine's work.
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=_SHUTDOWN_SECONDS)
     await runner.setup()
@@ -118,24 +122,24 @@ async def _models(engine: "Engine", _: web.Request) -> web.Response:
 
 
 async def _info(engine: "Engine", _: web.Request) -> web.Response:
-    return _packed(engine.info())
+    return packed(engine.info())
 
 
 async def _generate(engine: "Engine", request: web.Request) -> web.Response:
-    return _packed(await engine.generate(await _unpacked(request, GenerateRequest)))
+    return packed(await engine.generate(await unpacked(request, GenerateRequest)))
 
 
 async def _score(engine: "Engine", request: web.Request) -> web.Response:
-    return _packed(await engine.score(await _unpacked(request, ScoreRequest)))
+    return packed(await engine.score(await unpacked(request, ScoreRequest)))
 
 
 async def _add_images(engine: "Engine", request: web.Request) -> web.Response:
-    await engine.images.add(await _unpacked(request, dict[str, bytes]))
+    await engine.images.add(await unpacked(request, dict[str, bytes]))
     return web.Response(status=204)
 
 
 async def _update_weights(engine: "Engine", request: web.Request) -> web.Response:
-    update = await _unpacked(request, WeightsUpdate)
+    update = await unpacked(request, WeightsUpdate)
 
     def load() -> None:
         with engine.updating(update.version):
@@ -143,15 +147,15 @@ async def _update_weights(engine: "Engine", request: web.Request) -> web.Respons
 
     await asyncio.to_thread(load)
     logger.info("Serving version %d of the weights", update.version)
-    return _packed(engine.info())
+    return packed(engine.info())
 
 
-async def _unpacked(request: web.Request, kind: type[T]) -> T:
+async def unpacked(request: web.Request, kind: type[T]) -> T:
     try:
         return from_wire(await request.read(), kind)
     except msgspec.DecodeError as error:
         raise BadRequest(f"the body is not a {kind.__name__} in msgpack: {error}") from None
 
 
-def _packed(record: msgspec.Struct) -> web.Response:
+def packed(record: msgspec.Struct) -> web.Response:
     return web.Response(body=to_wire(record), content_type="application/msgpack")

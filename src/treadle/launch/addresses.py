@@ -42,13 +42,11 @@ def listed_sources(config: TrainingConfig) -> dict[str, str]:
 def unreachable_engine(plan: Plan) -> str | None:
     """Why an env server could not reach the engine, if that can be told in advance."""
     remote = [key for key, address in plan.env_addresses.items() if not is_loopback(split_address(address)[0])]
-    local = [url for url in plan.engine_urls if is_loopback(urlsplit(url).hostname or "")]
-    if not (remote and local):
+    if not (remote and is_loopback(urlsplit(plan.policy_url).hostname or "")):
         return None
     return (
         f"{remote[0]} is served at {plan.env_addresses[remote[0]]}, but only loopback reaches the engine at "
-        f"{local[0]}. Give a name or address at which that server reaches the engine in inference.advertise_host, "
-        "or in inference.base_urls if you run it yourself"
+        f"{plan.policy_url}. Give a name or address at which it reaches this machine in inference.advertise_host"
     )
 
 
@@ -59,7 +57,7 @@ def run_token(config: TrainingConfig, plan: Plan) -> str | None:
     listed = listed_sources(config)
     if not listed:
         return secrets.token_urlsafe(32)
-    urls = [*plan.env_addresses.values(), *plan.engine_urls]
+    urls = [*plan.env_addresses.values(), plan.policy_url]
     if len(plan.by_machine()) == 1 and all(is_loopback(urlsplit(url).hostname or "") for url in urls):
         return None
     raise UsageError(

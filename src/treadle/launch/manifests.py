@@ -48,8 +48,8 @@ class Manifests:
         objects = []
         for machine, processes in self.plan.by_machine().items():
             objects.append(self._job(processes) if machine == HEAD else self._deployment(processes[0]))
-            if port := next((process.port for process in processes if process.port), None):
-                objects.append(self._service(machine, port))
+            if ports := [process.port for process in processes if process.port]:
+                objects.append(self._service(machine, ports))
         files = {_key(path): text for path, text in self.plan.all_files().items()}
         return [*objects, self._object("v1", "ConfigMap", self.name, data=files), self._network_policy()]
 
@@ -137,8 +137,9 @@ class Manifests:
         }
         return {"metadata": {"labels": self._labels(process.machine)}, "spec": spec}
 
-    def _service(self, machine: str, port: int) -> Table:
-        spec: Table = {"type": "ClusterIP", "selector": self._labels(machine), "ports": [{"port": port}]}
+    def _service(self, machine: str, ports: list[int]) -> Table:
+        named = [{"name": f"tcp-{port}", "port": port} for port in ports]
+        spec: Table = {"type": "ClusterIP", "selector": self._labels(machine), "ports": named}
         if machine == HEAD:  # It may call its own engine, and not every network can do that through a Service's IP.
             spec["clusterIP"] = "None"
         return self._object("v1", "Service", object_name(self.name, machine), spec=spec)

@@ -48,6 +48,10 @@ class Plan(msgspec.Struct, kw_only=True):
     trainer_url: str
     engine_urls: list[str] = []
     """One for each replica."""
+    policy_url: str = ""
+    """Where env servers sample: the engine inside the trainer, or else the orchestrator's router of the replicas."""
+    policy_host: str = ""
+    """Where that listens."""
     shares_weights: bool = False
     """The engine runs inside the trainer."""
     processes: list[Process] = []

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from treadle.core.config import Table, to_table
 from treadle.core.config_files import dump_toml
-from treadle.core.errors import UsageError
 from treadle.launch.addresses import EVERYWHERE, LOOPBACK, http_url, is_loopback
 from treadle.launch.config import RunConfig, TrainingConfig
 from treadle.launch.gpus import Layout, Seat
@@ -45,9 +45,9 @@ def make_plan(config: TrainingConfig, layout: Layout, site: Site) -> Plan:
         settings = {key: value for key, value in to_table(config).items() if key in TrainingConfig.model_fields}
         planner.add_trainer(planner.add_file("trainer.toml", settings), [])
     command = site.treadle(config.driver, "@", str(site.config), "--run-dir", str(site.run_dir))
-    plan.processes.append(
-        Process(name=config.driver, role="orchestrator", command=command, log=f"logs/{config.driver}.log")
-    )
+    router_port = None if plan.shares_weights else urlsplit(plan.policy_url).port
+    log = f"logs/{config.driver}.log"
+    plan.processes.append(Process(name=config.driver, role="orchestrator", command=command, log=log, port=router_port))
     return plan
 
 
@@ -88,24 +88,19 @@ class _Planner:
     def add_engines(self, config: RunConfig) -> list[str]:
         """Returns the arguments that make the trainer host the engine, if it does."""
         site, seats = self.site, self.layout.engines
-        self.plan.engine_urls += [url.rstrip("/").removesuffix("/v1") for url in config.inference.base_urls]
+        self._set_policy_url(config, site.ports.engine + len(seats))
         if self.layout.shares_weights:
-            self.plan.shares_weights = True
-            listens = self._add_engine_url(config, HEAD, site.ports.engine)
-            return ["--engine-host", listens, "--engine-port", str(site.ports.engine)]
+            self.plan.shares_weights, self.plan.engine_urls = True, [self.plan.policy_url]
+            return ["--engine-host", self.plan.policy_host, "--engine-port", str(site.ports.engine)]
+        self.plan.engine_urls += [url.rstrip("/").removesuffix("/v1") for url in config.inference.base_urls]
         for index, seat in enumerate(seats):
             name, port = _numbered("inference", index), site.ports.engine + index
             machine = name if site.isolates_servers else _node(seat)
-            listens = self._add_engine_url(config, machine, port)
+            listens, host = (EVERYWHERE, site.host_of(machine)) if self._spans_machines else (LOOPBACK, LOOPBACK)
+            self.plan.engine_urls.append(http_url(host, port))
             process = self._add_seated("inference", name, seat, machine, port)
             process.restarts = config.inference.max_restarts if len(seats) > 1 else 0
             self._set_engine_command(process, config, listens, port)
-        machines = {process.machine for process in self.plan.processes if process.role == "inference"}
-        if config.inference.advertise_host and len(machines) > 1:
-            raise UsageError(
-                f"--inference.advertise-host is one name, but the engines are on {len(machines)} machines; "
-                "unset it, and each is advertised under its own"
-            )
         return []
 
     def add_trainer(self, config_file: str, engine_arguments: list[str]) -> None:
@@ -134,20 +129,23 @@ class _Planner:
 
     def _set_engine_command(self, process: Process, config: RunConfig, host: str, port: int) -> None:
         settings = {"model": to_table(config.model), "inference": to_table(config.inference), "seq_len": config.seq_len}
-        process.reads = "inference.toml"
-        file = self.add_file(process.reads, settings)
+        process.reads, lora = "inference.toml", config.trainer.model.lora
+        file = self.add_file(process.reads, {**settings, "lora_rank": lora.rank if lora else None})
         process.command = self.site.treadle("inference", "@", file, "--host", host, "--port", str(port))
 
-    def _add_engine_url(self, config: RunConfig, machine: str, port: int) -> str:
-        """Returns where that engine listens: on loopback, unless something calls it from another machine."""
+    def _set_policy_url(self, config: RunConfig, port: int) -> None:
+        """It listens on loopback, unless something calls it from another machine."""
         listens, advertised = config.inference.host, config.inference.advertise_host
-        if self.site.isolates_servers or self.layout.nodes > 1:
-            listens, advertised = EVERYWHERE, advertised or self.site.host_of(machine)
+        if self._spans_machines:
+            listens, advertised = EVERYWHERE, advertised or self.site.host_of(HEAD)
         elif advertised and not is_loopback(advertised) and is_loopback(listens):
             listens = "::" if ":" in advertised else EVERYWHERE
         own = {EVERYWHERE: LOOPBACK, "::": "::1"}.get(listens, listens)
-        self.plan.engine_urls.append(http_url(advertised or own, port))
-        return listens
+        self.plan.policy_url, self.plan.policy_host = http_url(advertised or own, port), listens
+
+    @property
+    def _spans_machines(self) -> bool:
+        return self.site.isolates_servers or self.layout.nodes > 1
 
 
 def _node(seat: Seat) -> str:

@@ -22,7 +22,7 @@ class Ports:
     """Source i is served on this + i."""
     trainer: int = 18000
     engine: int = 18001
-    """Replica i listens on this + i."""
+    """Replica i listens on this + i, and their router on the next."""
     rendezvous: int = 17999
 
     @classmethod
@@ -47,7 +47,7 @@ def reserve_ports(config: TrainingConfig, replicas: int) -> Iterator[Ports]:
             flag = "--orchestrator.env-server-base-port" if config.orchestrator.env_server_base_port else None
             env_base = _reserve(held, env_base, offsets, flag)
             flag = "--inference.port" if config.inference.port else None
-            engine = _reserve(held, engine, list(range(max(replicas, 1))), flag)
+            engine = _reserve(held, engine, list(range(replicas + 1)), flag)
         trainer, rendezvous = (_reserve(held, port, [0], None) for port in (preferred.trainer, preferred.rendezvous))
         yield Ports(env_base, trainer, engine, rendezvous)
 

@@ -74,6 +74,7 @@ class Orchestrator:
         sources = {each.resolved_name: await Source.connect(setup, each, cleanup) for each in config.train.source}
         evals = [await OnlineEval.connect(setup, config.eval, e) for e in config.eval.source] if config.eval else []
         orchestrator = cls(setup, run, Journal(run, cleanup, export_tokens=setup.export_tokens), sources, evals)
+        cleanup.callback(orchestrator._weights.close)
         cleanup.push_async_callback(orchestrator._rollouts.cancel)
         return orchestrator
 

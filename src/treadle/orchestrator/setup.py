@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from treadle.clients.config import Policy, SamplingConfig
-from treadle.clients.engine import EngineClient
+from treadle.clients.engine import TokenEngine
 from treadle.orchestrator.config import CheckpointConfig, OrchestratorConfig
 from treadle.orchestrator.trainer_client import TrainerClient
 from treadle.serve.client import EnvClient
@@ -25,7 +25,7 @@ class Setup:
     """Whether checkpoints and weights are written."""
 
     trainer: TrainerClient
-    engine: EngineClient
+    engine: TokenEngine
     envs: Mapping[str, EnvClient]
     """By `<split>/<name>`."""
 

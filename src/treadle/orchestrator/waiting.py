@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from treadle.clients.engine import EngineClient
+from treadle.clients.engine import TokenEngine
 from treadle.core.errors import TreadleError
 from treadle.monitor.activity import report_activity
 from treadle.monitor.directory import RunDirectory
@@ -13,7 +13,7 @@ _POLL_SECONDS = 0.5
 
 
 @contextmanager
-def reporting_episode_wait(run: RunDirectory, engine: EngineClient) -> Iterator[None]:
+def reporting_episode_wait(run: RunDirectory, engine: TokenEngine) -> Iterator[None]:
     async def poll() -> None:
         while True:
             await asyncio.sleep(_POLL_SECONDS)

@@ -1,4 +1,4 @@
-"""Brings the engine to the trainer's weights, and checks that it really has them."""
+"""Brings the engine to the trainer's weights, and checks that each of its replicas really has them."""
 
 import asyncio
 import random
@@ -7,7 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from treadle.core.codec import Ints
+from treadle.clients.engine import TokenEngine
+from treadle.clients.replica import Replica, ReplicaLost
+from treadle.clients.router import Router
+from treadle.clients.token_api import GenerateRequest
+from treadle.core.codec import Floats, Ints
 from treadle.core.errors import RunError
 from treadle.core.seeds import derive_seed
 from treadle.monitor.records import Row
@@ -23,64 +27,107 @@ _PROBE_VOCABULARY = 100
 class WeightSync:
     def __init__(self, setup: Setup, folder: Path) -> None:
         self._setup = setup
-        self._folder = folder
+        self._folder = folder.resolve()
+        self._router = setup.engine if isinstance(setup.engine, Router) else None
         self._startup_gap = 0.0
+        self._checked_revivals = 0
 
     async def start(self, version: int) -> None:
+        self.close()  # A killed run may have left some.
         if version or (await self._setup.engine.info()).version:  # An engine can outlive an earlier attempt.
             await self._send(version)
         await self._require_version(version)
         if check := self._setup.config.logprob_check:
-            self._startup_gap = await self._checked_gap(check, version, check.startup_tolerance, "startup_tolerance")
+            self._startup_gap = await self._worst_gap(check, version, check.startup_tolerance, "startup_tolerance")
 
     async def update(self, version: int) -> Row:
         await self._send(version)
         await self._require_version(version)
+        row: Row = {"inference/replicas": len(self._router.serving)} if self._router else {}
         check = self._setup.config.logprob_check
-        if check is None or (version != 1 and version % check.interval):
-            return {}
-        limit = _NOISE_FACTOR * self._startup_gap + check.tolerance
-        return {"check/logprob_gap": await self._checked_gap(check, version, limit, "tolerance")}
+        has_newcomer = self._router is not None and self._router.revivals != self._checked_revivals
+        if check and (version == 1 or version % check.interval == 0 or has_newcomer):
+            limit = _NOISE_FACTOR * self._startup_gap + check.tolerance
+            row["check/logprob_gap"] = await self._worst_gap(check, version, limit, "tolerance")
+        return row
+
+    def close(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
 
     async def _send(self, version: int) -> None:
+        """The folder stays until the next update, for a replica that comes back."""
         if self._setup.shares_weights:
             return
-        weights = self._folder.resolve() / f"step_{version}"
-        shutil.rmtree(self._folder, ignore_errors=True)  # A killed run may have left some.
         self._folder.mkdir(exist_ok=True)
-        await self._setup.trainer.publish(weights)
-        await self._setup.engine.update_weights(weights, version)
-        await asyncio.to_thread(shutil.rmtree, self._folder, ignore_errors=True)
+        await self._setup.trainer.publish(self._folder_of(version))
+        await self._setup.engine.update_weights(self._folder_of(version), version)
+        in_use = (await self._setup.engine.info()).adapters_in_use
+        for folder in set(self._folder.iterdir()) - {self._folder_of(kept) for kept in (version, *in_use)}:
+            await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+
+    def _folder_of(self, version: int) -> Path:
+        return self._folder / f"step_{version}"
 
     async def _require_version(self, version: int) -> None:
         engine = self._setup.engine
         if (served := (await engine.info()).version) != version:
             raise RunError(f"the engine at {engine.url} serves the weights of step {served}, not of step {version}")
 
-    async def _checked_gap(self, check: LogprobCheckConfig, version: int, limit: float, setting: str) -> float:
+    async def _worst_gap(self, check: LogprobCheckConfig, version: int, limit: float, setting: str) -> float:
+        """A replica that is lost meanwhile is checked at the first update after its return."""
+        self._checked_revivals = self._router.revivals if self._router else 0
+        engines = self._router.serving if self._router else [self._setup.engine]
+        checks = (self._checked_gap(engine, check, version, limit, setting) for engine in engines)
+        gaps = [0.0]
+        for outcome in await asyncio.gather(*checks, return_exceptions=True):
+            if not isinstance(outcome, BaseException):
+                gaps.append(outcome)
+            elif not isinstance(outcome, ReplicaLost):
+                raise outcome
+        return max(gaps)
+
+    async def _checked_gap(
+        self, engine: TokenEngine | Replica, check: LogprobCheckConfig, version: int, limit: float, setting: str
+    ) -> float:
         # A short probe is cheap but noisy, so only a longer one can stop the run.
         for length in (check.num_tokens, _CONFIRMATION_FACTOR * check.num_tokens):
-            gap = await self._gap(_probe(min(length, self._setup.seq_len - 1), version), version)
+            gap = await self._gap(engine, _probe(min(length, self._setup.seq_len - 1), version), version)
             if gap <= limit:
                 return gap
         raise RunError(
-            f"the engine at {self._setup.engine.url} does not serve the trainer's weights of step {version}: their "
+            f"the engine at {engine.url} does not serve the trainer's weights of step {version}: their "
             f"logprobs for the same tokens differ by {gap:.3g} on average, and the limit is {limit:.3g}. "
             f"If that is only numerical noise, raise orchestrator.logprob_check.{setting}"
         )
 
-    async def _gap(self, probe: Ints, version: int) -> float:
-        setup = self._setup
-        temperature = setup.config.train.sampling.temperature or 1.0
-        engine, trainer = await asyncio.gather(
-            setup.engine.score(probe, temperature), setup.trainer.score(probe, temperature)
+    async def _gap(self, engine: TokenEngine | Replica, probe: Ints, version: int) -> float:
+        temperature = self._setup.config.train.sampling.temperature or 1.0
+        if (await self._setup.engine.info()).backend != "vllm":
+            return await self._scored_gap(engine, probe, temperature, version)
+        # vLLM's scoring ignores both temperature and the prefix cache. Only a sample shows a fault in those.
+        prompt = probe[: len(probe) // 2]
+        request = GenerateRequest(
+            model=self._setup.model, prompt_ids=prompt, max_tokens=len(prompt), temperature=temperature, seed=version
         )
-        if not engine.version == trainer.version == version:
+        scored, reply = await asyncio.gather(self._scored_gap(engine, probe, 1.0, version), engine.generate(request))
+        tokens = np.concatenate([prompt, reply.token_ids])
+        return max(scored, await self._gap_to_trainer(tokens, temperature, reply.logprobs, reply.versions[0], version))
+
+    async def _scored_gap(self, engine: TokenEngine | Replica, probe: Ints, temperature: float, version: int) -> float:
+        scores = await engine.score(probe, temperature)
+        return await self._gap_to_trainer(probe, temperature, scores.logprobs[1:], scores.version, version)
+
+    async def _gap_to_trainer(
+        self, tokens: Ints, temperature: float, logprobs: Floats, engine_version: int, version: int
+    ) -> float:
+        """`logprobs` are the engine's, for the last of `tokens`."""
+        trainer = await self._setup.trainer.score(tokens, temperature)
+        if not engine_version == trainer.version == version:
             raise RunError(
-                f"after step {version}, the engine scores with the weights of step {engine.version} "
+                f"after step {version}, the engine scores with the weights of step {engine_version} "
                 f"and the trainer with those of step {trainer.version}"
             )
-        return float(np.abs(engine.logprobs - trainer.logprobs)[1:].mean())
+        return float(np.abs(logprobs - trainer.logprobs[-len(logprobs) :]).mean())
 
 
 def _probe(length: int, version: int) -> Ints:

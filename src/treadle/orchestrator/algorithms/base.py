@@ -17,7 +17,7 @@ from treadle.core.trace import Failure, Trace
 from treadle.orchestrator.algorithms.config import AlgorithmConfig
 
 if TYPE_CHECKING:
-    from treadle.clients.engine import EngineClient
+    from treadle.clients.engine import TokenEngine
 
 ReplyValues = float | Sequence[Any] | np.ndarray
 """One number for a whole trace, or one entry for each turn: a number, or a number for each sampled token."""
@@ -29,7 +29,7 @@ class AlgorithmContext:
     """The policy's name, by which its tokenizer loads."""
     renderer: RendererConfig
     seq_len: int
-    engine: "EngineClient"
+    engine: "TokenEngine"
     """The live policy."""
     agents: Sequence[str] = ()
     """The names of the source's agents, where they are known."""

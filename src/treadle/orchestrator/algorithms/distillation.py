@@ -6,7 +6,8 @@ from itertools import takewhile
 
 import numpy as np
 
-from treadle.clients.engine import EngineClient
+from treadle.clients.engine import TokenEngine
+from treadle.clients.vllm.frozen import FrozenVllm
 from treadle.core.codec import Bools, Floats, Ints
 from treadle.core.episode import Episode
 from treadle.core.errors import UsageError
@@ -16,11 +17,11 @@ from treadle.core.node import Node, image_spans
 from treadle.core.trace import Trace
 from treadle.orchestrator.algorithms.base import Algorithm, AlgorithmContext
 from treadle.orchestrator.algorithms.config import OPDConfig, OPSDConfig
-from treadle.orchestrator.algorithms.teacher import check_teacher, renderer_of
+from treadle.orchestrator.algorithms.teacher import connect_teacher, renderer_of
 
 
 class Distillation(Algorithm):
-    reference: EngineClient
+    reference: TokenEngine | FrozenVllm
     """Set by `start`."""
 
     def reference_input(self, trace: Trace, branch: list[Node]) -> tuple[Ints, Images | None]:
@@ -52,9 +53,7 @@ class OPD(Distillation):
     Config = OPDConfig
 
     async def start(self, context: AlgorithmContext) -> None:
-        teacher = self.config.teacher
-        await check_teacher(teacher, context)
-        self.reference = EngineClient(None, teacher.client, teacher.model)
+        self.reference = await connect_teacher(self.config.teacher, context)
 
     async def close(self) -> None:
         if hasattr(self, "reference"):

@@ -4,12 +4,13 @@ import asyncio
 
 from treadle.clients.config import Policy
 from treadle.clients.rendering.traces import tokenize_trace
+from treadle.clients.vllm.frozen import FrozenVllm
 from treadle.core.episode import Episode
 from treadle.core.errors import UsageError
 from treadle.core.trace import Trace
 from treadle.orchestrator.algorithms.base import Algorithm, AlgorithmContext
 from treadle.orchestrator.algorithms.config import SFTConfig
-from treadle.orchestrator.algorithms.teacher import check_teacher, renderer_of
+from treadle.orchestrator.algorithms.teacher import connect_teacher, renderer_of
 
 _PROBE = [
     {"role": "user", "content": "one"},
@@ -44,7 +45,13 @@ class SFT(Algorithm):
 
     async def _check_token_teacher(self, context: AlgorithmContext) -> None:
         teacher = self.config.teacher
-        await check_teacher(teacher, context)
+        engine = await connect_teacher(teacher, context)
+        await engine.close()
+        if isinstance(engine, FrozenVllm):
+            raise UsageError(
+                "algo.use_teacher_tokens has env servers sample through Treadle's token routes; "
+                f"serve the teacher with `treadle inference --inference.backend vllm`, not as at {engine.url}"
+            )
         renderers = (self._renderer, await renderer_of(teacher.model, context))
         ours, theirs = (each.render(_PROBE, add_generation_prompt=True).tolist() for each in renderers)
         if ours != theirs:

@@ -1,0 +1,1 @@
+"""An unpatched vLLM server, behind the interface of the built-in engine."""

@@ -1,0 +1,55 @@
+"""The command line and environment of a vLLM server that can be trained through."""
+
+import json
+import sys
+from typing import Any
+
+from treadle.core.errors import UsageError
+from treadle.inference.config import InferenceConfig
+
+_MODULE = "vllm.entrypoints.launchers.api_server.entry"
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+"""What --max-lora-rank may be."""
+
+
+def vllm_command(
+    config: InferenceConfig, *, name: str, weights: str, dtype: str, socket: str, lora_rank: int | None
+) -> list[str]:
+    """`weights` is the folder or hub id to load, and `name` what requests call it."""
+    defaults: dict[str, Any] = {"max-model-len": "auto", "disable-uvicorn-access-log": True}
+    if not config.vllm.keys() & {"pipeline-parallel-size", "data-parallel-size"}:
+        defaults["tensor-parallel-size"] = config.gpus_per_replica
+    needed: dict[str, Any] = {
+        "model": weights,
+        "served-model-name": name,
+        "dtype": dtype,
+        "uds": socket,
+        "logprobs-mode": "processed_logprobs",
+        "generation-config": "vllm",
+        "enable-scale-out": True,
+    }
+    if lora_rank is not None:
+        defaults["max-loras"] = 2  # So that requests on the last adapter share batches with those on the new one.
+        needed |= {"enable-lora": True, "max-lora-rank": _max_lora_rank(lora_rank)}
+    words = [word for flag, value in (defaults | config.vllm | needed).items() for word in _words(flag, value)]
+    return [config.vllm_python or sys.executable, "-m", _MODULE, *words]
+
+
+def vllm_environment(lora_rank: int | None) -> dict[str, str]:
+    adapters = {} if lora_rank is None else {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    return {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", **adapters}
+
+
+def _words(flag: str, value: object) -> list[str]:
+    if value is None:
+        return []
+    if isinstance(value, bool):
+        return [f"--{flag}" if value else f"--no-{flag}"]
+    values = value if isinstance(value, list) else [value]
+    return [f"--{flag}", *(each if isinstance(each, str) else json.dumps(each) for each in values)]
+
+
+def _max_lora_rank(rank: int) -> int:
+    if rank > _LORA_RANKS[-1]:
+        raise UsageError(f"the LoRA rank is {rank}, and vLLM takes at most {_LORA_RANKS[-1]}")
+    return next(allowed for allowed in _LORA_RANKS if allowed >= rank)
