@@ -110,13 +110,6 @@ async def test_alphabet_sort_skips_no_words_when_a_turn_calls_a_tool():
     assert [part.value for part in trace.turn_rewards] == pytest.approx([0, 1 / 3, 1 / 3, 1 / 3])
 
 
-async def test_alphabet_sort_takes_any_separator_but_only_one_order():
-    with_commas = await play("alphabet-sort", lambda messages: alphabet_sort(messages).replace(" ", ", ") + ".")
-    backwards = await play("alphabet-sort", lambda messages: " ".join(alphabet_sort(messages).split()[::-1]))
-    assert with_commas.reward == pytest.approx(1)
-    assert backwards.reward < 0.6
-
-
 @pytest.mark.parametrize("turns", [0, 4])
 async def test_alphabet_sort_scores_a_conversation_of_any_length(turns):
     functions = {"person": in_order(*["say 1"] * turns, "[END]")}

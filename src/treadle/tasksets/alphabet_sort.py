@@ -1,7 +1,6 @@
 """Keep a growing list sorted: several turns, with a reward for each."""
 
 import random
-import re
 from difflib import SequenceMatcher
 from typing import Self
 
@@ -63,5 +62,4 @@ def _answering_turns(trace: Trace) -> list[int]:
 
 
 def _similarity(reply: str, expected: str) -> float:
-    """The prompt names no separator, so commas and line breaks are as good as spaces."""
-    return SequenceMatcher(None, " ".join(re.findall(r"\w+", reply.lower())), expected, autojunk=False).ratio()
+    return SequenceMatcher(None, reply.strip().lower(), expected, autojunk=False).ratio()
