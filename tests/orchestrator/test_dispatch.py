@@ -135,6 +135,33 @@ def test_a_slow_trainer_never_waits_and_gets_fresher_episodes_than_it_allows():
     assert len(history.versions) <= 20 * 4 + 4
 
 
+@pytest.mark.parametrize("allowed", [2, 8])
+def test_when_sampling_keeps_up_batches_are_only_one_step_old(allowed):
+    history = simulate(lambda _: 0.5, steps=20, train_seconds=1, max_off_policy_steps=allowed)
+    assert history.now == pytest.approx(20.5)
+    assert set(history.lags[5 * 4 :]) == {1}
+
+
+def test_a_run_whose_groups_are_now_and_then_slow_soon_stays_ahead():
+    latency = lambda ticket: 1.8 if ticket.number % 24 == 23 else 0.8  # noqa: E731
+    assert simulate(latency, steps=200, train_seconds=1).now < 203
+
+
+def warming(seconds):
+    """Six sources, whose servers but one are slow to answer their first requests."""
+    return lambda ticket: seconds if ticket.number < 14 and ticket.source != "s3" else 0.1
+
+
+def test_the_first_batches_keep_to_the_ratios_while_servers_warm_up():
+    history = simulate(warming(5), steps=10, group_sizes=[4] * 6, batch_size=24)
+    assert [len({ticket.source for ticket in batch}) for batch in history.batches] == [6] * 10
+
+
+def test_the_wait_for_a_warming_server_ends():
+    history = simulate(warming(1000), steps=1, group_sizes=[4] * 6, batch_size=24, timeout={"warmup": 3})
+    assert 3 < history.now < 4
+
+
 def test_no_step_waits_for_episodes_that_cannot_go_stale():
     plain, exempt = (simulate(uneven(0), steps=30, max_off_policy_steps=4, never_stale=n) for n in ((), ("s0",)))
     assert exempt.now < plain.now

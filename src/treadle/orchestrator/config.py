@@ -42,6 +42,8 @@ class LogprobCheckConfig(Config):
 class TimeoutConfig(Config):
     startup: float = Field(1800, gt=0)
     """Seconds to wait for the env servers, the engine and the trainer to come up."""
+    warmup: float = Field(20, ge=0)
+    """Seconds for which the first batches wait for every source to answer once, so as to keep to the ratios."""
     trainer: float = Field(3600, gt=0)
     """Seconds to wait for one training step, checkpoint or export."""
 
@@ -70,7 +72,7 @@ class OrchestratorConfig(Config):
     max_off_policy_steps: int = Field(8, ge=0)
     """An episode sampled more steps ago than this is dropped as stale. 0 is strictly on-policy."""
     lookahead_batches: float = Field(2, ge=1)
-    """How many batches are sampled ahead of the trainer, as far as max_off_policy_steps allows."""
+    """How many batches are sampled ahead when groups outlast a training step, as far as max_off_policy_steps allows."""
     max_inflight_episodes: int | None = Field(None, ge=1)
     """A hard bound on the episodes that are dispatched and not yet in a batch."""
     straggler_fraction: float = Field(0.02, ge=0, le=1)

@@ -36,6 +36,26 @@ class _Flight:
     is_finished: bool = False
 
 
+class _Pace:
+    """Whether sampling keeps up with the trainer. While it does, running further ahead would only age the batches."""
+
+    def __init__(self) -> None:
+        self._calm_steps = 0
+        self._calm_steps_needed = 2
+
+    @property
+    def keeps_up(self) -> bool:
+        return self._calm_steps >= self._calm_steps_needed
+
+    def note_calm_step(self) -> None:
+        self._calm_steps += 1
+
+    def note_delay(self) -> None:
+        if self.keeps_up:
+            self._calm_steps_needed *= 2  # Each such mistake costs a wait, so uneven runs must soon stop making it.
+        self._calm_steps = 0
+
+
 class Dispatcher:
     def __init__(
         self, config: OrchestratorConfig, max_steps: int, issue: Callable[[], Ticket], never_stale: Collection[str] = ()
@@ -48,9 +68,20 @@ class Dispatcher:
         """The groups that are started and not yet taken, oldest first."""
         self._durations: deque[float] = deque(maxlen=_REMEMBERED_GROUPS)
         self._newest_taken = -1
+        self._warm_sources: set[str] = set()
+        self._warmup_end = math.inf
+        self._pace = _Pace()
+        self._version = -1
 
     def start(self, demand: Demand, version: int, now: float) -> list[Ticket]:
         """The groups to start now, while the engine serves `version`."""
+        self._warmup_end = min(self._warmup_end, now + self._config.timeout.warmup)
+        if version != self._version:
+            self._version = version
+            if all(flight.is_finished for flight in self._flights.values()):
+                self._pace.note_calm_step()
+            else:
+                self._pace.note_delay()
         started = []
         last_fresh_step = version + 1 + self._config.max_off_policy_steps
         while demand.step <= self._max_steps and self._wants_more(demand, last_fresh_step):
@@ -64,6 +95,7 @@ class Dispatcher:
         flight = self._flights[ticket.number]
         flight.is_finished = True
         self._durations.append(now - flight.started)
+        self._warm_sources.add(ticket.source)
 
     def take(self, demand: Demand, now: float) -> Ticket | None:
         """The oldest finished group, or None if the batch should wait. Time alone can end that wait."""
@@ -72,10 +104,11 @@ class Dispatcher:
             if not flight.is_finished:
                 older.append(flight)
             elif older and self._must_wait(flight, older, demand, now):
-                return None
+                break
             else:
                 self._newest_taken = max(self._newest_taken, flight.ticket.number)
                 return self._flights.pop(flight.ticket.number).ticket
+        self._pace.note_delay()
         return None
 
     def is_complete(self, demand: Demand) -> bool:
@@ -89,6 +122,8 @@ class Dispatcher:
     def _wants_more(self, demand: Demand, last_fresh_step: int) -> bool:
         flights = list(self._flights.values())
         usable = [flight for flight in flights if flight.last_fresh_step >= demand.step]
+        if self._pace.keeps_up and _episodes(usable) >= demand.room:
+            return False
         # A group that younger ones have overtaken no longer counts as lookahead, so another starts in its place.
         on_time = [flight for flight in usable if flight.is_finished or flight.ticket.number > self._newest_taken]
         lookahead = min(self._config.lookahead_batches * demand.batch_size, _places(demand, self._max_steps))
@@ -99,13 +134,16 @@ class Dispatcher:
         )
 
     def _must_wait(self, finished: _Flight, older: list[_Flight], demand: Demand, now: float) -> bool:
-        """Whether `finished` would take the last place in which an older, running group is still fresh."""
+        """Whether `finished` would pass a source that is warming up, or take an older group's last fresh place."""
         if self._is_on_policy:
             return True  # Batches follow the ledger's order, not that of arrival, so a run can be repeated.
         if finished.last_fresh_step < demand.step:
             return False
         rest = demand._replace(room=max(0, demand.room - finished.ticket.size))
         patience = self._patience(now)
+        warming = (flight for flight in older if flight.ticket.source not in self._warm_sources)
+        if now < self._warmup_end and any(now - flight.started < patience for flight in warming):
+            return True
         queued = 0
         for flight in older:
             if demand.step <= flight.last_fresh_step <= self._max_steps and now - flight.started < patience:
