@@ -167,6 +167,18 @@ async def test_a_run_that_has_learnt_ends_well_on_ties(bench):
 async def test_an_agent_is_reported_against_its_baseline(bench):
     await bench.train(Env(reward=lambda request, slot: 1), 1, batch_size=2, group_size=2, algo="rae")
     assert bench.rows()[0]["train/a/agent/agent/advantage"] == pytest.approx((1 + 0.95) / 2)
+    assert bench.rows()[0]["train/a/agent/agent/baseline"] == pytest.approx((0 + 0.05) / 2)
+
+
+@pytest.mark.parametrize("algo", ["grpo", "max_rl"])
+async def test_a_group_s_mean_is_reported_as_its_baseline(bench, algo):
+    await bench.train(Env(reward=lambda request, slot: slot), 1, algo=algo)
+    assert bench.rows()[0]["train/a/agent/agent/baseline"] == 1.5
+
+
+async def test_a_step_with_no_update_reports_the_entropy_of_its_samples(bench):
+    await bench.train(Env(reward=lambda request, slot: 1 if bench.engine.version else slot), 2)
+    assert [row.get("trainer/entropy") for row in bench.rows()] == [None, 0.5]  # The stand-in trainer reports none.
 
 
 def odd_tasks_tie(request, slot):
@@ -300,8 +312,12 @@ async def test_resuming_a_failed_run_at_its_last_step_does_not_make_it_a_success
 
 async def test_resuming_with_a_changed_taskset_is_refused(bench):
     await bench.train(Env(), 1)
+    bench.run.config.write_text("seed = 0")
     with pytest.raises(UsageError, match="has changed"):
         await bench.train(Env(fingerprint="other"), 2, resume=True)
+    assert [path.read_text() for path in bench.run.set_aside.glob("*/config.toml")] == ["seed = 0"]
+    await bench.train(Env(), 2, resume=True)
+    assert [row["step"] for row in bench.rows()] == [1, 2]
 
 
 async def test_a_separate_engine_gets_the_weights_of_each_step_and_of_a_resume(bench):

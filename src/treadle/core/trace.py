@@ -72,6 +72,8 @@ class Trace(msgspec.Struct, kw_only=True, eq=False):
     rewards: dict[str, float] = msgspec.field(default_factory=dict)
     """Each reward before its weight."""
     turn_rewards: list[TurnReward] = msgspec.field(default_factory=list)
+    baseline: float | None = None
+    """In training, what the algorithm measured `reward` against."""
     metrics: dict[str, float] = msgspec.field(default_factory=dict)
     info: dict[str, Any] = msgspec.field(default_factory=dict)
     stop_reason: str | None = None

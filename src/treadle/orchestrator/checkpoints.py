@@ -79,6 +79,8 @@ def rewind(run: RunDirectory, checkpoint: Path | None) -> None:
         cut_back(path, size, aside)
     if not any(aside.iterdir()):
         aside.rmdir()
+    elif run.config.exists():
+        shutil.copy(run.config, aside)  # A resume replaces it before the env servers can show a changed taskset.
 
 
 async def write_checkpoint(

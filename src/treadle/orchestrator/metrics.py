@@ -9,6 +9,7 @@ from treadle.core.images import image_parts
 from treadle.core.trace import Failure, Trace
 from treadle.monitor.records import Row
 from treadle.orchestrator.batch import Batch, staleness
+from treadle.orchestrator.filters.base import trainable_nodes
 from treadle.orchestrator.ledger import OUTCOMES
 
 
@@ -67,6 +68,7 @@ def batch_row(batch: Batch) -> Row:
         "off_policy/mean": fmean(lags),
         "off_policy/max": max(lags),
         **_images(fresh),
+        **({} if batch.branches else _sampled_entropy(fresh)),
         **prefixed("episodes", _outcomes(batch.episodes)),
         **Counter(f"filters/{name}" for episode in batch.episodes for name in episode.filters),
     }
@@ -74,6 +76,18 @@ def batch_row(batch: Batch) -> Row:
         row |= Tally(episode for episode in episodes if episode.status != "stale").row(f"train/{name}")
         row |= prefixed(f"train/{name}", _outcomes(episodes))
     return row
+
+
+def _sampled_entropy(episodes: list[Episode]) -> Row:
+    """For a step in which the trainer saw no token. The mean of -logprob over samples is an unbiased estimate."""
+    logprobs = [
+        logprob
+        for episode in episodes
+        for node in trainable_nodes(episode)
+        if node.logprobs is not None and node.mask is not None
+        for logprob in node.logprobs[node.mask].tolist()
+    ]
+    return {"trainer/entropy": abs(fmean(logprobs))} if logprobs else {}
 
 
 def _images(episodes: list[Episode]) -> Row:
@@ -91,6 +105,8 @@ def _images(episodes: list[Episode]) -> Row:
 
 def _agent_values(trace: Trace) -> list[tuple[str, float]]:
     values = {"reward": trace.reward or 0.0, **prefixed("rewards", trace.rewards), **prefixed("metrics", trace.metrics)}
+    if trace.baseline is not None:
+        values["baseline"] = trace.baseline
     advantages = [n.advantages[n.mask] for n in trace.reply_nodes if n.advantages is not None and n.mask is not None]
     if tokens := sum(map(len, advantages)):
         values["advantage"] = sum(float(each.sum()) for each in advantages) / tokens

@@ -19,6 +19,7 @@ class MaxRL(Algorithm):
             rewards = rewards_of(traces)
             mean = fmean(rewards)
             for trace, advantage in zip(traces, centred(rewards), strict=True):
+                trace.baseline = mean
                 self.set_advantage(trace, advantage / mean if mean > ROUNDING_ERROR else 0.0)
 
 
@@ -34,7 +35,7 @@ class RAE(Algorithm):
     def on_group(self, episodes: list[Episode]) -> None:
         for agent, traces in self.traces_by_agent(episodes).items():
             for trace, reward in zip(traces, rewards_of(traces), strict=True):
-                baseline = self.baselines.get(agent, 0.0)
+                baseline = trace.baseline = self.baselines.get(agent, 0.0)
                 self.set_advantage(trace, excess(reward, baseline))
                 self.baselines[agent] = self.config.decay * baseline + (1 - self.config.decay) * reward
 

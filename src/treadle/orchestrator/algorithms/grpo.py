@@ -31,6 +31,7 @@ class GRPO(Algorithm):
             turns = range(max(trace.num_turns for trace in traces))
             by_turn = [self._advantages_at(turn, traces, rewards) for turn in turns]
             for index, trace in enumerate(traces):
+                trace.baseline = fmean(rewards)
                 self.set_advantage(trace, [advantages[index] for advantages in by_turn[: trace.num_turns]])
 
     def _advantages_at(self, turn: int, traces: list[Trace], rewards: list[float]) -> list[float]:
