@@ -108,7 +108,8 @@ class _Planner:
         arguments = ["trainer", "@", config_file, "--port", str(site.ports.trainer), *engine_arguments]
         arguments += ["--latest-checkpoint-of", str(site.run_dir)]
         for seat in seats:
-            port = site.ports.engine if engine_arguments else site.ports.rendezvous if len(seats) > 1 else None
+            hosts_rendezvous = seat.node == 0 and len(seats) > 1
+            port = site.ports.engine if engine_arguments else site.ports.rendezvous if hosts_rendezvous else None
             process = self._add_seated("trainer", _numbered("trainer", seat.node), seat, _node(seat), port)
             process.command = site.treadle(*arguments)
             if self.layout.ranks > 1:
