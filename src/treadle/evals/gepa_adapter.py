@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from gepa import EvaluationBatch
+from gepa.core.adapter import EvaluationBatch
 
 from treadle.core.episode import Episode
 from treadle.core.messages import Message, text_of

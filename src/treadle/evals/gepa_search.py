@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 from pathlib import Path
+from typing import Any
 
-import gepa
+from gepa.api import optimize
 
 from treadle.clients.base import Client
 from treadle.clients.config import ClientConfig, Policy
@@ -76,9 +77,10 @@ class PromptSearch:
         )
         reflector = await self._reflector(stack, client)
         handoff = Handoff()
-        adapter = Adapter(trials, handoff, partial(self._note_ranked, trials))
+        # The library calls only the methods that an adapter has, but its protocols list them all.
+        adapter: Any = Adapter(trials, handoff, partial(self._note_ranked, trials))
         await handoff.run(
-            lambda: gepa.optimize(
+            lambda: optimize(
                 seed_candidate={COMPONENT: first},
                 trainset=train,
                 valset=val,
