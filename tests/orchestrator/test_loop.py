@@ -181,6 +181,30 @@ async def test_a_step_with_no_update_reports_the_entropy_of_its_samples(bench):
     assert [row.get("trainer/entropy") for row in bench.rows()] == [None, 0.5]  # The stand-in trainer reports none.
 
 
+SLOW_TEACHER = """
+import asyncio
+import treadle as td
+
+class SlowTeacher(td.Algorithm):
+    grades_on_arrival = True
+    whole_batch = asyncio.Barrier(8)
+
+    async def on_episode(self, episode):
+        await asyncio.wait_for(self.whole_batch.wait(), 20)
+        episode.traces[0].add_metric("calls", episode.traces[0].metrics.get("calls", 0) + 1)
+
+    def on_group(self, episodes):
+        for episode in episodes:
+            self.set_ce_weight(episode.traces[0])
+"""
+
+
+async def test_a_teacher_grades_all_of_a_batch_s_groups_at_once(bench, tmp_path):
+    (plugin := tmp_path / "slow_teacher.py").write_text(SLOW_TEACHER)
+    await bench.train(Env(), 2, algo=str(plugin))
+    assert [(e.status, e.traces[0].metrics) for e in bench.episodes()] == [("trained", {"calls": 1})] * 16
+
+
 def odd_tasks_tie(request, slot):
     return 1 if request.task_idx % 2 else slot
 

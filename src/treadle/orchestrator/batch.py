@@ -67,7 +67,7 @@ class Batch:
             if not episode.failure and (staleness(episode) or 0) > self._config.max_off_policy_steps:
                 episode.status = "stale"
         fresh = [episode for episode in episodes if episode.status is None]
-        await source.algorithm.assign(fresh)
+        await source.grade(fresh)
         if source.curriculum:
             source.curriculum.observe(ticket.task_idx, [episode.reward for episode in fresh])
         for episode in fresh:

@@ -26,8 +26,7 @@ class Rollouts:
 
     def top_up(self, demand: Demand, version: int) -> None:
         for ticket in self._dispatcher.start(demand, version, time.monotonic()):
-            environment = self._sources[ticket.source].environment
-            task = asyncio.create_task(environment.run_group(ticket.task_idx, ticket.size, ticket.epoch))
+            task = asyncio.create_task(self._sources[ticket.source].play(ticket))
             task.add_done_callback(partial(self._on_finish, ticket))
             self._running[ticket.number] = task
 

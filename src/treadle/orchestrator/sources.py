@@ -13,7 +13,7 @@ from treadle.core.seeds import derive_seed
 from treadle.orchestrator.algorithms.base import Algorithm, AlgorithmContext
 from treadle.orchestrator.algorithms.config import ALGORITHMS
 from treadle.orchestrator.curriculum import Curriculum
-from treadle.orchestrator.ledger import Supply
+from treadle.orchestrator.ledger import Supply, Ticket
 from treadle.orchestrator.setup import Setup
 from treadle.orchestrator.source_config import TrainSource, overlay
 from treadle.serve.client import EnvClient
@@ -88,6 +88,17 @@ class Source:
             admits=curriculum.admits if curriculum else None,
         )
         return cls(environment, supply, algorithm, curriculum)
+
+    async def play(self, ticket: Ticket) -> list[Episode]:
+        episodes = await self.environment.run_group(ticket.task_idx, ticket.size, ticket.epoch)
+        if self.algorithm.grades_on_arrival:
+            await self.algorithm.assign_episodes(episodes)
+        return episodes
+
+    async def grade(self, episodes: list[Episode]) -> None:
+        """Runs the hooks that `play` has not. It is called in the batch's order, so state follows the checkpoints."""
+        algorithm = self.algorithm
+        await (algorithm.assign_group if algorithm.grades_on_arrival else algorithm.assign)(episodes)
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -3,7 +3,8 @@
 import asyncio
 import inspect
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -43,6 +44,8 @@ class Algorithm:
     """False when another model plays the episodes, which then never go stale."""
     needs_group: bool = False
     """It compares a task's episodes, so a group of one teaches nothing."""
+    grades_on_arrival: bool = False
+    """`on_episode` keeps no state, so it may run as soon as a group returns, beside other groups and the trainer."""
 
     def __init__(self, config: AlgorithmConfig) -> None:
         self.config: Any = config
@@ -97,10 +100,22 @@ class Algorithm:
 
     async def assign(self, episodes: Sequence[Episode]) -> None:
         """Runs both hooks on one group. An episode may have failed afterwards that had not before."""
-        try:
+        await self.assign_episodes(episodes)
+        await self.assign_group(episodes)
+
+    async def assign_episodes(self, episodes: Sequence[Episode]) -> None:
+        with self._naming_errors():
             await asyncio.gather(*(self._assign_episode(episode) for episode in episodes if not episode.failure))
-            if scored := [episode for episode in episodes if not episode.failure]:
+
+    async def assign_group(self, episodes: Sequence[Episode]) -> None:
+        if scored := [episode for episode in episodes if not episode.failure]:
+            with self._naming_errors():
                 await _result_of(self.on_group(scored))
+
+    @contextmanager
+    def _naming_errors(self) -> Iterator[None]:
+        try:
+            yield
         except TreadleError:
             raise
         except Exception as error:
@@ -139,7 +154,7 @@ def plugin_error(plugin: str, error: Exception) -> RunError:
     places = (
         f" ({frame.f_code.co_filename}, line {line})"
         for frame, line in traceback.walk_tb(error.__traceback__)
-        if not frame.f_globals.get("__name__", "").startswith("treadle.")
+        if not frame.f_globals.get("__name__", "").startswith(("treadle.", "contextlib"))
     )
     return RunError(f"{plugin} failed: {type(error).__name__}: {error}{next(places, '')}")
 

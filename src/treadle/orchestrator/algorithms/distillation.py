@@ -21,6 +21,7 @@ from treadle.orchestrator.algorithms.teacher import connect_teacher, renderer_of
 
 
 class Distillation(Algorithm):
+    grades_on_arrival = True
     reference: TokenEngine | FrozenVllm
     """Set by `start`."""
 

@@ -22,6 +22,7 @@ _PROBE = [
 class SFT(Algorithm):
     Config = SFTConfig
     is_on_policy = False
+    grades_on_arrival = True
 
     async def start(self, context: AlgorithmContext) -> None:
         self._seq_len = context.seq_len
