@@ -65,7 +65,8 @@ def _rows(config: DataConfig) -> Iterator[Row]:
     elif config.subset or config.split != "train":
         raise UsageError(f"{file} is a file, so it has no subsets or splits; those are for Hugging Face datasets")
     else:
-        rows = read_file(file, [column_key(config.messages_column), column_key(config.prompt_column)], config.encoding)
+        header_names = [column_key(config.messages_column), column_key(config.prompt_column)]
+        rows = read_file(file, header_names, config.encoding, [column_key(config.completion_column)])
     if file is None or file.suffix.lower() == ".parquet":
         return (Row(where, {name: _without_nulls(cell) for name, cell in cells.items()}) for where, cells in rows)
     return rows
