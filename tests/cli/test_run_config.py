@@ -36,6 +36,12 @@ def test_later_files_win_and_flags_win_over_files(tmp_path):
     assert (source.name, source.env["taskset"]["size"]) == ("007", 10)
 
 
+def test_sources_given_as_json_are_typed_like_any_others():
+    sources = ["--orchestrator.train.source", '[{"env": {"taskset": {"id": "wordle"}}}]']
+    config = resolve("--model.name", "m", *sources, "--orchestrator.train.source.0.env.taskset.size", 5)
+    assert config.orchestrator.train.source[0].env["taskset"].items() >= {"size": 5, "guesses": 6}.items()
+
+
 def test_all_errors_come_together_with_their_flags():
     with pytest.raises(ConfigError) as raised:
         resolve("@", QUICKSTART, "--max-step", 1, "--seq-len", "x", "--orchestrator.eval.source.0.env.taskset.sise", 1)

@@ -4,13 +4,15 @@ The flags cannot be listed in advance, since a plugin brings its own and its id 
 So values stay untyped text here, and validation both types them and rejects unknown keys.
 """
 
+import json
 import re
 import sys
 from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_origin
 
 from treadle.core.config import BareFlag, Config, FlagText, Table, alternatives
 from treadle.core.config_files import merge, read_toml
@@ -82,7 +84,7 @@ def parse_command(
     for file in [_stored_config(invocation.resume), *files] if invocation.resume else files:
         invocation.table = merge(invocation.table, read_toml(file))
     for key, value in settings:
-        set_key(invocation.table, key, value if isinstance(value, BareFlag) else FlagText(value))
+        set_key(invocation.table, key, _flag_value(config_class, key, value))
     if wants_help:
         from treadle.cli.help import render_help
 
@@ -133,10 +135,22 @@ def _read_setting(config_class: type[Config], flag: str, key: str, words: deque[
     return key, _take_value(flag, words)
 
 
+def _flag_value(config_class: type[Config], key: str, text: str) -> Any:
+    """A list or table is opened at once, so that later flags, and the typing of env blocks, can reach into it."""
+    kinds = _declared_types(config_class, key)
+    if kinds and str not in kinds and text.lstrip().startswith(("[", "{")):
+        with suppress(ValueError):
+            return json.loads(text)
+    return text if isinstance(text, BareFlag) else FlagText(text)
+
+
 def _declared_types(config_class: type[Config], dotted: str) -> list[Any] | None:
     """None for a key that is unknown or a plugin's own."""
     kinds: list[Any] = [config_class]
     for part in dotted.replace("-", "_").split("."):
+        if part.isdecimal() and get_origin(kinds[0]) is list:
+            kinds = alternatives(get_args(kinds[0])[0])
+            continue
         owners = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Config)]
         declared = next((owner.model_fields[part] for owner in owners if part in owner.model_fields), None)
         if declared is None:
