@@ -181,6 +181,28 @@ async def test_a_harness_is_a_plugin():
     assert (await play_trace(Echo, agent={"harness": {"id": Reflect, "nudge": "sure?"}})).replies == ["0", "sure?"]
 
 
+@pytest.mark.parametrize("at", [0, 1])
+async def test_history_is_rewritten_with_new_messages_and_an_edit_in_place_is_refused(at):
+    class Replacing(Harness):
+        def shorten(self, messages):
+            messages[at] = {**messages[at], "content": "..."}
+
+        async def answer(self, conversation):
+            await conversation.sample()
+            self.shorten(conversation.messages)
+            conversation.messages.append({"role": "user", "content": "again"})
+            await conversation.sample()
+
+    class Editing(Replacing):
+        def shorten(self, messages):
+            messages[at]["content"] = "..."
+
+    forked = await play_trace(Echo, agent={"harness": {"id": Replacing}})
+    assert (forked.replies, len(forked.branches)) == (["0", "again"], 2)
+    failed = await play_trace(Echo, agent={"harness": {"id": Editing}})
+    assert "changed in place" in failed.error.message
+
+
 async def test_best_of_n_marks_the_best_attempt():
     replies = iter("x00")
     episode = await play(Exact, lambda messages: next(replies), id="best-of-n", n=3)

@@ -52,6 +52,7 @@ class Conversation:
         self._requests = 0
         self._in_flight: list[int | None] = []  # The token limit of each reply that is being sampled.
         self._one_landed = asyncio.Event()
+        self._as_recorded: list[Message] = []  # A copy of each node's message.
         if tools:
             self.trace.metrics.update(tool_calls=0.0, tool_errors=0.0)
 
@@ -137,6 +138,7 @@ class Conversation:
             return None
         if not messages:
             raise ValueError("there is nothing to reply to: the task has no prompt, and no turn was given")
+        self._refuse_edits()
         sampling = self._sampling(max_tokens)
         self._in_flight.append(sampling.max_completion_tokens)
         try:
@@ -144,6 +146,7 @@ class Conversation:
         finally:
             self._in_flight.remove(sampling.max_completion_tokens)
             self._one_landed.set()
+        self._as_recorded += [deepcopy(node.message) for node in self.trace.nodes[len(self._as_recorded) :]]
         if reply is None:
             self.end("seq_len")
             return None
@@ -151,6 +154,15 @@ class Conversation:
         if reply.node.finish_reason == "length" and not self._was_cut_on_request(reply.node, max_tokens):
             self.end("max_output_tokens" if self._tokens_left() == 0 else "max_tokens")
         return reply.node
+
+    def _refuse_edits(self) -> None:
+        """An edited message would keep its old tokens, so the model would not be shown what the trace says."""
+        for node, recorded in zip(self.trace.nodes, self._as_recorded, strict=False):
+            if node.message != recorded:
+                raise ValueError(
+                    f"a {recorded['role']} message was changed in place after it was recorded. "
+                    'To rewrite history, replace it: messages[i] = {**messages[i], "content": ...}'
+                )
 
     def _might_overrun(self, max_tokens: int | None) -> bool:
         """Whether one more reply, on top of those in flight, could go over a limit of the run."""
