@@ -53,6 +53,14 @@ def test_the_cache_is_never_stale_and_survives_damage(folder, tmp_path):
     assert (before.end_token_ids, after.end_token_ids) == ([2], [0, 2])
 
 
+@pytest.mark.parametrize("config", [{"eos_token_id": 0}, {"text_config": {"eos_token_id": [0]}}])
+def test_an_end_token_that_only_the_models_config_names_is_not_part_of_the_reply(folder, config):
+    (folder / "generation_config.json").write_text('{"eos_token_id": 2}')
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama", **config}))
+    renderer = load_renderer(str(folder))
+    assert renderer.parse([], [*renderer.tokenizer.encode("cat"), 0])["content"] == "cat"
+
+
 @pytest.mark.parametrize("damaged", ["tokenizer.json", "tokenizer_config.json", "generation_config.json"])
 def test_a_damaged_folder_is_named(folder, damaged):
     (folder / damaged).write_text("{")

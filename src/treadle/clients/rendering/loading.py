@@ -37,7 +37,9 @@ def load_renderer(model: str, config: RendererConfig | None = None) -> "Renderer
     config = config or RendererConfig()
     try:
         model_config, generation_config = _read_json(model, "config.json"), _read_json(model, "generation_config.json")
-        end_ids = _end_ids(generation_config.get("eos_token_id", model_config.get("eos_token_id")))
+        # The engine stops at any of these, and one that is not known here would be left in the reply's text.
+        sources = (generation_config, model_config, model_config.get("text_config") or {})
+        end_ids = [end for source in sources for end in _end_ids(source.get("eos_token_id"))]
         entry = _cache_entry(model, model_config.get("model_type"))
         try:
             spec = msgspec.json.decode(entry.read_bytes(), type=TokenizerSpec)
