@@ -1,5 +1,7 @@
 import json
 import tomllib
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from types import NoneType
 
@@ -10,6 +12,7 @@ from treadle.cli.arguments import parse_command, set_key
 from treadle.cli.run_config import resolve_run_config
 from treadle.core.config import Config, ConfigError, alternatives, to_table, validate
 from treadle.core.config_files import dump_toml, read_toml
+from treadle.envs.config import type_env
 from treadle.launch.config import RunConfig
 from treadle.launch.sft_config import SFTRunConfig
 
@@ -61,14 +64,17 @@ def optional_keys(config, at=()):
 
 
 def test_settings_that_are_off_stay_off_through_the_resolved_config():
-    keys = ["orchestrator.train.source.0.env.timeout.episode", *optional_keys(resolve("@", QUICKSTART))]
-    assert {"ckpt.interval", "orchestrator.logprob_check", "orchestrator.eval"} < set(keys)
+    env_keys = optional_keys(type_env({"taskset": "reverse-words"}), ("orchestrator.train.source.0.env",))
+    keys = [*env_keys, *optional_keys(resolve("@", QUICKSTART))]
+    assert {"ckpt.interval", "orchestrator.eval", "orchestrator.train.source.0.env.timeout.episode"} < set(keys)
     everything = read_toml(QUICKSTART)
     for key in reversed(keys):
         one = read_toml(QUICKSTART)
         for table in (one, everything):
             set_key(table, key, "None")
         assert (config := resolve_run_config(one)) == resolve_run_config(tomllib.loads(dump_toml(to_table(config))))
+        path = [int(part) if part.isdigit() else part for part in key.split(".")]
+        assert reduce(getitem, path, to_table(config)) is None, key
     config = resolve_run_config(everything)
     assert config.orchestrator.logprob_check is config.ckpt.interval is None
     assert config == resolve_run_config(tomllib.loads(dump_toml(to_table(config))))
