@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from treadle.envs.config import HarnessConfig as HarnessConfig
     from treadle.envs.config import TasksetConfig as TasksetConfig
     from treadle.envs.env import Env as Env
-    from treadle.envs.harness import Harness as Harness
+    from treadle.envs.harnesses.base import Harness as Harness
     from treadle.envs.hooks import metric as metric
     from treadle.envs.hooks import reward as reward
     from treadle.envs.hooks import stop as stop
@@ -43,7 +43,7 @@ _HOMES = {
     "Episode": "core.episode",
     "Filter": "orchestrator.filters.base",
     "FilterConfig": "orchestrator.filters.config",
-    "Harness": "envs.harness",
+    "Harness": "envs.harnesses.base",
     "HarnessConfig": "envs.config",
     "Monitor": "monitor.plugins.base",
     "MonitorConfig": "monitor.plugins.config",

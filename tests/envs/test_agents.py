@@ -8,7 +8,7 @@ from tests.support.envs import Echo, in_order, play, play_trace, request, runner
 from tests.support.scripted import error_response, scripted_server
 from treadle.clients.errors import FatalModelError
 from treadle.envs.config import HarnessConfig
-from treadle.envs.harness import Harness
+from treadle.envs.harnesses.base import Harness
 
 
 class Exact(Echo):

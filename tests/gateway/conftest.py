@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.envs import Echo, request, runner_for
 from treadle.envs.gateway.server import Gateway
-from treadle.envs.harness import Harness
+from treadle.envs.harnesses.base import Harness
 
 
 class Line:

@@ -46,10 +46,10 @@ ENVS = PluginKind(
 )
 HARNESSES = PluginKind(
     "harness",
-    "treadle.envs.harness:Harness",
+    "treadle.envs.harnesses.base:Harness",
     {
-        "chat": "treadle.envs.harness:ChatHarness",
-        "null": "treadle.envs.harness:ChatHarness",
+        "chat": "treadle.envs.harnesses.chat:ChatHarness",
+        "null": "treadle.envs.harnesses.chat:ChatHarness",
         "bash": "treadle.envs.harnesses.bash:BashHarness",
         "program": "treadle.envs.harnesses.program:ProgramHarness",
     },

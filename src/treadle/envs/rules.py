@@ -12,7 +12,7 @@ from treadle.core.task import Task
 from treadle.core.trace import Trace
 from treadle.envs.deadlines import Deadlines
 from treadle.envs.env import Env
-from treadle.envs.harness import Harness
+from treadle.envs.harnesses.base import Harness
 from treadle.envs.hooks import Hook, Mark, marked_hooks, named_hook
 from treadle.envs.judges import Judge
 from treadle.envs.tools import Tool, method_tool

@@ -12,7 +12,7 @@ from treadle.core.messages import Message, as_messages
 from treadle.core.task import Task
 from treadle.core.trace import Trace
 from treadle.envs.config import HARNESSES, JUDGES, AgentConfig, EnvConfig, JudgeConfig
-from treadle.envs.harness import Harness
+from treadle.envs.harnesses.base import Harness
 from treadle.envs.judges import Judge, JudgeError
 
 

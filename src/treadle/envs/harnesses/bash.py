@@ -1,6 +1,6 @@
 """A shell agent: the chat harness, with one more tool."""
 
-from treadle.envs.harness import ChatHarness
+from treadle.envs.harnesses.chat import ChatHarness
 from treadle.envs.hooks import tool
 from treadle.envs.runtimes.base import Runtime
 

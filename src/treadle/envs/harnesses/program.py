@@ -12,7 +12,7 @@ from pydantic import Field
 from treadle.core.errors import TreadleError
 from treadle.core.messages import Message, text_of
 from treadle.envs.config import HarnessConfig
-from treadle.envs.harness import Harness
+from treadle.envs.harnesses.base import Harness
 from treadle.envs.runtimes.base import Completed, Runtime
 
 if TYPE_CHECKING:

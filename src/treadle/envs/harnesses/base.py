@@ -1,4 +1,4 @@
-"""Harnesses: what drives a model from a user's turn to its answer."""
+"""The interface of every harness."""
 
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -21,12 +21,3 @@ class Harness:
     async def answer(self, conversation: "Conversation") -> None:
         """Goes on until it is the user's turn again. `conversation.sample` applies the limits and records the trace."""
         raise NotImplementedError
-
-
-class ChatHarness(Harness):
-    """Runs the tools that the model calls, in order, until it replies without calling one."""
-
-    async def answer(self, conversation: "Conversation") -> None:
-        while (reply := await conversation.sample()) and reply.get("tool_calls"):
-            for call in reply["tool_calls"]:
-                conversation.messages.append(await conversation.call_tool(call))
