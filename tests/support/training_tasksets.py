@@ -29,6 +29,13 @@ class Letters(td.Taskset):
         return os.getpid()
 
 
+class Wordy(Letters):
+    """Its reward varies even for a model that already writes words."""
+
+    def letters(self, trace):
+        return len(trace.last_reply) / 100
+
+
 class Broken(Letters):
     def letters(self, trace):
         raise KeyError("no such column")

@@ -54,7 +54,7 @@ async def serve_vllm(
 
         client = ClientConfig(base_url="http://vllm", request_timeout=config.vllm_timeout)
         engine = LiveVllm(client, model.name, seq_len=seq_len, lora_rank=lora_rank, socket=socket)
-        cleanup.push_async_callback(engine.close)
+        await cleanup.enter_async_context(engine)
         await _wait_ready(engine, exit_status, config.startup_timeout)
         for file in scratch.glob("untied/*.safetensors"):  # Now, so that not even SIGKILL leaves them behind.
             file.unlink()

@@ -45,6 +45,10 @@ class Generated(Scored, kw_only=True):
     prompt_token_ids: list[int] | None = None
 
 
+class Completed(msgspec.Struct):
+    choices: list[Scored]
+
+
 class ModelCard(msgspec.Struct):
     id: str
     owned_by: str = ""

@@ -1,12 +1,14 @@
 """Any vLLM server as a teacher. It needs no special settings, unless it is shown images."""
 
+from typing import Self
+
 import numpy as np
 
 from treadle.clients.config import ClientConfig
 from treadle.clients.engine import wait_for_answer
 from treadle.clients.errors import FatalModelError, ModelError
 from treadle.clients.token_api import EngineInfo, Scores
-from treadle.clients.vllm.api import Connection, Models, Scored
+from treadle.clients.vllm.api import Completed, Connection, Models, Scored
 from treadle.clients.vllm.tokens import TokenRoute
 from treadle.core.codec import Ints
 from treadle.core.images import Images
@@ -22,6 +24,12 @@ class FrozenVllm:
         self._server = Connection(config, model, socket)
         self._tokens = TokenRoute(self._server)
         self.model, self.url = model, self._server.url
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
 
     async def close(self) -> None:
         await self._server.close()
@@ -39,9 +47,8 @@ class FrozenVllm:
         if images:
             answer: Scored = await self._tokens.ask(self.model, tokens, images, SCORING)
         else:
-            answer = await self._server.ask(
-                "/v1/completions", {"model": self.model, "prompt": tokens} | SCORING, Scored
-            )
+            body = {"model": self.model, "prompt": tokens, **SCORING}
+            answer = (await self._server.ask("/v1/completions", body, Completed)).choices[0]
         return Scores(logprobs=self._server.prompt_logprobs(answer, tokens), version=0)
 
 

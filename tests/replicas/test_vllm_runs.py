@@ -1,0 +1,140 @@
+"""Starting vLLM, and training through it, with the stand-in in its place."""
+
+import asyncio
+import json
+import os
+import signal
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import treadle as td
+from tests.launch.planning import Launch, configure
+from tests.support.models import plain_model
+from tests.support.training import run_table, source
+from tests.support.vllm_behaviour import PROMPT, gap, request
+from tests.support.vllm_stand_in import StandIn, stand_in, stand_in_python
+from treadle.clients.config import ClientConfig
+from treadle.clients.engine import EngineClient
+from treadle.clients.errors import FatalModelError
+from treadle.core.config import ConfigError, validate
+from treadle.core.errors import RunError, UsageError
+from treadle.inference.config import InferenceConfig
+from treadle.inference.vllm_command import vllm_command
+from treadle.inference.vllm_server import serve_vllm
+from treadle.models.config import ModelConfig
+from treadle.models.loading import read_model
+
+
+def test_flags_are_passed_through_beside_those_that_training_needs():
+    flags = {"enforce_eager": True, "--enable-prefix-caching": False, "max-model-len": 99, "x": {"a": 1}, "y": [1, "b"]}
+    config = InferenceConfig(backend="vllm", gpus_per_replica=2, vllm=flags)
+    line = " ".join(vllm_command(config, name="m", weights="/w", dtype="bfloat16", socket="/s", lora_rank=12)) + " "
+    for words in (
+        *("--enforce-eager", "--no-enable-prefix-caching", "--max-model-len 99", '--x {"a": 1}', "--y 1 b"),
+        *("--tensor-parallel-size 2", "--max-lora-rank 16", "--model /w", "--served-model-name m", "--uds /s"),
+    ):
+        assert f" {words} " in line
+    assert "auto" not in line.partition(" -m ")[2]
+
+
+@pytest.mark.parametrize(
+    ("table", "told"),
+    [
+        ({"vllm": {"logprobs_mode": "raw_logprobs"}}, "must be processed_logprobs"),
+        ({"vllm": {"api_key": "secret"}}, "would put a key in the config"),
+        ({"gpus_per_replica": 2}, 'needs backend = "vllm"'),
+        ({"base_urls": ["http://a:1", "http://a:1/v1/"]}, "one replica twice"),
+        ({"base_urls": ["a:1"]}, "base-urls.0"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(table, told):
+    with pytest.raises(ConfigError, match=told) as raised:
+        validate(InferenceConfig, table)
+    assert "secret" not in str(raised.value)
+
+
+def test_only_the_router_is_advertised_and_a_replica_is_told_the_lora_rank(tmp_path):
+    inference = {"backend": "vllm", "advertise_host": "gpu.example"}
+    launch = Launch(tmp_path, configure(inference=inference, trainer={"model": {"lora": {"rank": 4}}}))
+    assert (launch.plan["policy_url"], launch.plan["policy_host"]) == ("http://gpu.example:18002", "0.0.0.0")
+    assert (launch.plan["engine_urls"], launch.flag("inference", "--host")) == (["http://127.0.0.1:18001"], "127.0.0.1")
+    assert tomllib.loads(launch.files["inference.toml"])["lora_rank"] == 4
+
+
+def start(model, python, on_ready=print):
+    config = InferenceConfig(backend="vllm", vllm_python=python)
+    return serve_vllm(ModelConfig(name=str(model)), config, port=0, seq_len=64, lora_rank=None, on_ready=on_ready)
+
+
+async def test_a_started_replica_is_untied_demands_the_token_and_ends_with_vllm(models, tmp_path, monkeypatch):
+    monkeypatch.setenv("TREADLE_TOKEN", "the-token")
+    read_model(ModelConfig(name=str(models.retied))).write(tmp_path / "new", with_tokenizer=False, untied=True)
+    ready = asyncio.Future()
+    serving = asyncio.create_task(start(models.tied, stand_in_python(tmp_path), ready.set_result))
+    await asyncio.wait([ready, serving], return_when=asyncio.FIRST_COMPLETED)
+    client = ClientConfig(base_url=(serving if serving.done() else ready).result())
+    try:
+        async with EngineClient(None, client, str(models.tied)) as engine:
+            await engine.update_weights(tmp_path / "new", 1)
+            assert gap(plain_model(models.retied), PROMPT[:20], await engine.generate(request(engine.model))) < 1e-4
+        monkeypatch.delenv("TREADLE_TOKEN")
+        async with EngineClient(None, client, str(models.tied)) as stranger:
+            with pytest.raises(FatalModelError, match="401"):
+                await stranger.update_weights(tmp_path / "new", 2)
+    finally:
+        started = json.loads((tmp_path / "started.json").read_text())
+        os.kill(started["pid"], signal.SIGKILL)
+    with pytest.raises(RunError, match="vLLM exited with status -9"):
+        await serving
+    assert not Path(started["arguments"][started["arguments"].index("--model") + 1]).exists()
+
+
+@pytest.mark.parametrize(("python", "told"), [("false", "status 1 before it was ready"), ("no-such", "cannot run")])
+async def test_a_vllm_that_does_not_start_is_a_usage_error(models, python, told):
+    with pytest.raises(UsageError, match=told):
+        await start(models.base, python)
+
+
+class Fickle(StandIn):
+    """It restarts once it has the weights of step 2, and only says that it loads those of step 6."""
+
+    has_restarted = False
+
+    async def _generate(self, request):
+        if self.label.startswith("treadle-2-") and not self.has_restarted:
+            self.has_restarted = True
+            self.forget()
+        return await super()._generate(request)
+
+    async def _pause(self, request):
+        self._is_deaf = self.label.startswith("treadle-5-")
+        return await super()._pause(request)
+
+    async def _reload(self, request):
+        return await (self._version if self._is_deaf else super()._reload)(request)
+
+
+async def test_a_run_survives_a_restart_and_stops_for_one_replica_with_wrong_weights(models, tmp_path):
+    fickle = Fickle(models.base)
+    await fickle.start()
+    try:
+        async with stand_in(models.base) as steady, stand_in(models.new) as teacher:
+            opd = {"type": "opd", "teacher": {"model": teacher.name, "client": {"base_url": teacher.url}}}
+            table = run_table(
+                models.base,
+                [source("Wordy", slow_every=1), source("Wordy", "taught") | {"algo": opd}],
+                max_steps=9,
+                orchestrator={"logprob_check": {"interval": 1}, "train": {"sampling": {"temperature": 0.7}}},
+                inference={"backend": "vllm", "base_urls": [steady.url, fickle.url], "health_interval": 0.1},
+            )
+            with pytest.raises(RunError, match=f"{fickle.url} does not serve the trainer's weights of step 6"):
+                await asyncio.to_thread(td.train, table, output_dir=tmp_path / "run")
+    finally:
+        await fickle.kill()
+    run = td.load_run(tmp_path / "run")
+    assert [row["step"] for row in run.metrics] == [1, 2, 3, 4, 5]
+    assert max(row["trainer/mismatch_kl"] for row in run.metrics) < 1e-6
+    assert (fickle.has_restarted, run.summary["errors"], run.metrics[-1]["inference/replicas"]) == (True, 0, 2)
+    assert not (tmp_path / "run/.sync").exists()

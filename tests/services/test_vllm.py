@@ -1,0 +1,98 @@
+"""A real vLLM, from .venv-peers/vllm or this environment. Skipped where there is none, even in CI."""
+
+import shutil
+import socket
+import sys
+import urllib.request
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import treadle as td
+from tests.support.training import run_table, source
+from tests.support.vllm_behaviour import *  # noqa: F403
+from tests.support.vllm_behaviour import make_models
+from tests.support.waiting import wait_until
+from treadle.core.processes import Child
+from treadle.inference.config import InferenceConfig
+from treadle.inference.vllm_command import vllm_command, vllm_environment
+
+PYTHON = shutil.which(Path(__file__).parents[2] / ".venv-peers/vllm/bin/python") or (
+    sys.executable if find_spec("vllm") else None
+)
+SMALL = {"enforce-eager": True, "max-model-len": 2048}
+ON_A_SMALL_CPU = {
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+
+pytestmark = [pytest.mark.skipif(PYTHON is None, reason="vLLM is not installed"), pytest.mark.timeout(1200)]
+
+
+def answers(url):
+    try:
+        with urllib.request.urlopen(f"{url}/health", timeout=5):
+            return True
+    except OSError:
+        return False
+
+
+@contextmanager
+def real_vllm(model, lora_rank=None):
+    """As a user runs it: on a port."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    config, name = InferenceConfig(vllm=SMALL, vllm_python=PYTHON), str(model)
+    command = vllm_command(config, name=name, weights=name, dtype="float32", socket="", lora_rank=lora_rank)
+    command[command.index("--uds") : command.index("--uds") + 2] = ["--host", "127.0.0.1", "--port", str(port)]
+    url, log = f"http://127.0.0.1:{port}", model.parent / "vllm.log"
+    with log.open("wb") as output:
+        child = Child(command, output=output, env=ON_A_SMALL_CPU | vllm_environment(lora_rank))
+    try:
+        wait_until(lambda: child.poll() is not None or answers(url), 900)
+        assert child.poll() is None, log.read_text()
+        yield SimpleNamespace(url=url, name=name, slow_tokens=300)
+    finally:
+        child.stop(2)
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return make_models(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="module")
+def vllm(models):
+    with real_vllm(models.base, lora_rank=8) as server:
+        yield server
+
+
+@pytest.fixture
+def tied_vllm(models):
+    with real_vllm(models.tied) as server:
+        yield server
+
+
+def test_the_tied_smollm2_trains_with_matching_logprobs_after_each_update(tmp_path, monkeypatch):
+    for name, value in ON_A_SMALL_CPU.items():
+        monkeypatch.setenv(name, value)
+    table = run_table(
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        [source("Wordy")],
+        max_steps=3,
+        orchestrator={"batch_size": 8, "logprob_check": {"interval": 1}, "train": {"sampling": {"temperature": 1.2}}},
+        trainer={"optim": {"lr": 1e-4}},
+        inference={"backend": "vllm", "vllm": SMALL, "vllm_python": PYTHON},
+        ckpt={"interval": None},
+    )
+    table["model"]["dtype"] = "float32"
+    rows = td.train(table, output_dir=tmp_path / "run").metrics
+    assert [row["step"] for row in rows] == [1, 2, 3]
+    assert all(row["trainer/grad_norm"] > 0 for row in rows)
+    assert max(row["check/logprob_gap"] for row in rows) < 1e-3
+    assert max(row["trainer/mismatch_kl"] for row in rows) < 1e-6

@@ -1,0 +1,214 @@
+"""A stand-in for vLLM's server, on transformers, with its traps. `vllm_behaviour` holds it to the real one."""
+
+import argparse
+import asyncio
+import json
+import os
+import sys
+from contextlib import asynccontextmanager
+from copy import deepcopy
+from pathlib import Path
+
+import torch
+from aiohttp import web
+from safetensors.torch import load_file
+
+from tests.support.models import plain_logprobs, plain_model
+
+
+def _refusal(status, message):
+    return web.json_response({"error": {"message": message, "code": status}}, status=status)
+
+
+class StandIn:
+    slow_tokens = 30
+
+    def __init__(self, folder, *, name=None, max_lora_rank=None, logprobs_mode="processed_logprobs", dev_mode=True):
+        self.folder, self.name = str(folder), name or str(folder)
+        self.version, self.port, self.token_seconds = "0.32.0", 0, 0
+        self.requests = []
+        self._max_lora_rank, self._logprobs_mode, self._dev_mode = max_lora_rank, logprobs_mode, dev_mode
+        self._runner = None
+        self.forget()
+
+    def forget(self):
+        """What a restart does to it."""
+        self.model, self._adapters, self._cache, self.label = plain_model(self.folder), {}, {}, "default"
+        self.model.lm_head.weight = torch.nn.Parameter(self.model.lm_head.weight.clone())
+        self._random = torch.Generator().manual_seed(0)
+        self._resumed = asyncio.Event()
+        self._resumed.set()
+        self._aborts = 0
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    async def start(self, socket=None):
+        routes = [
+            web.get("/version", self._version),
+            web.get("/v1/models", self._models),
+            web.post("/v1/completions", self._complete),
+            web.post("/inference/v1/generate", self._generate),
+            web.post("/v1/load_lora_adapter", self._load_adapter),
+            web.post("/v1/unload_lora_adapter", self._unload_adapter),
+        ]
+        dev_routes = [
+            web.get("/server_info", self._server_info),
+            web.get("/weight_info", self._weight_info),
+            web.post("/update_weight_version", self._relabel),
+            web.post("/pause", self._pause),
+            web.post("/resume", self._resume),
+            web.post("/collective_rpc", self._reload),
+        ]
+        app = web.Application()
+        app.add_routes(routes + dev_routes * self._dev_mode)
+        self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
+        await self._runner.setup()
+        await (
+            web.UnixSite(self._runner, socket) if socket else web.TCPSite(self._runner, "127.0.0.1", self.port)
+        ).start()
+        self.port = self.port if socket else self._runner.addresses[0][1]
+
+    async def kill(self):
+        runner, self._runner = self._runner, None
+        if runner:
+            await runner.cleanup()
+            self.forget()
+
+    async def _version(self, _):
+        return web.json_response({"version": self.version})
+
+    async def _weight_info(self, _):
+        return web.json_response({"weight_version": self.label})
+
+    async def _models(self, _):
+        base = {"id": self.name, "owned_by": "vllm", "max_model_len": self.model.config.max_position_embeddings}
+        adapters = [{"id": name, "owned_by": "vllm", "parent": self.name} for name in self._adapters]
+        return web.json_response({"data": [base, *adapters]})
+
+    async def _server_info(self, _):
+        model = {"model": self.folder, "logprobs_mode": self._logprobs_mode, "hf_overrides": {}}
+        lora = {"max_lora_rank": self._max_lora_rank} if self._max_lora_rank else None
+        env = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": bool(lora)}
+        return web.json_response({"vllm_config": {"model_config": model, "lora_config": lora}, "vllm_env": env})
+
+    async def _relabel(self, request):
+        self.label = (await request.json())["new_version"]
+        return web.json_response({})
+
+    async def _pause(self, request):
+        self._aborts += request.query.get("mode", "abort") == "abort"
+        self._resumed.clear()
+        return web.json_response({})
+
+    async def _resume(self, _):
+        self._resumed.set()
+        return web.json_response({})
+
+    async def _reload(self, request):
+        weights = load_file(Path((await request.json())["kwargs"]["weights_path"], "model.safetensors"))
+        if self.model.config.tie_word_embeddings:
+            weights.pop("lm_head.weight", None)
+        self.model.load_state_dict(weights, strict=False)
+        return web.json_response({"results": [None]})
+
+    async def _load_adapter(self, request):
+        from peft import PeftModel
+
+        body = await request.json()
+        self._adapters[body["lora_name"]] = PeftModel.from_pretrained(deepcopy(self.model), body["lora_path"]).eval()
+        return web.Response(text="Success")
+
+    async def _unload_adapter(self, request):
+        del self._adapters[(await request.json())["lora_name"]]
+        return web.Response(text="Success")
+
+    async def _complete(self, request):
+        body = await request.json()
+        return web.json_response({"choices": [{"prompt_logprobs": self._scores(self.model, body["prompt"])}]})
+
+    async def _generate(self, request):
+        self.requests.append(body := await request.json())
+        name, prompt, sampling = body.get("model", self.name), body["token_ids"], body["sampling_params"]
+        if name != self.name and name not in self._adapters:
+            return _refusal(404, f"The model `{name}` does not exist.")
+        if max(prompt) >= self.model.config.vocab_size:
+            return _refusal(400, f"Token id {max(prompt)} is out of vocabulary")
+        aborts, model = self._aborts, self._adapters.get(name, self.model)
+        await self._resumed.wait()
+        scores = self._scores(model, prompt) if "prompt_logprobs" in sampling else None
+        cache = self._prefix(model, (name, body.get("cache_salt"), *prompt[:-1]), prompt[:-1])
+        random = torch.Generator().manual_seed(sampling["seed"]) if "seed" in sampling else self._random
+        ends = [self.model.config.eos_token_id, *sampling.get("stop_token_ids", [])]
+        tokens, logprobs, labels, finish = [], [], [], "length"
+        while finish == "length" and len(tokens) < sampling["max_tokens"]:
+            token, logprob, cache = _sample(model, (prompt + tokens)[-1], cache, sampling, random)
+            tokens.append(token)
+            logprobs.append({"token_id": token, "logprob": logprob})
+            labels.append(self.label)
+            await asyncio.sleep(self.token_seconds)
+            if aborts == self._aborts:
+                await self._resumed.wait()
+            finish = "abort" if aborts != self._aborts else "stop" if token in ends else finish
+        spans = [{"version": label} for label in dict.fromkeys(labels)]
+        choice = {"token_ids": tokens, "finish_reason": finish, "logprobs": {"content": logprobs}}
+        return web.json_response({"choices": [choice | {"weight_versions": spans}], "prompt_logprobs": scores})
+
+    @torch.no_grad()
+    def _scores(self, model, prompt):
+        """Always at temperature 1, and never from the cache."""
+        logprobs = plain_logprobs(model, prompt).tolist()
+        return [None, *({token: {"logprob": logprob}} for token, logprob in zip(prompt[1:], logprobs[1:], strict=True))]
+
+    @torch.no_grad()
+    def _prefix(self, model, key, tokens):
+        """No update clears the cache."""
+        if tokens and key not in self._cache:
+            self._cache[key] = model(input_ids=torch.tensor([tokens]), use_cache=True).past_key_values
+        return deepcopy(self._cache.get(key))
+
+
+@torch.no_grad()
+def _sample(model, last, cache, sampling, random):
+    output = model(input_ids=torch.tensor([[last]]), cache=cache, use_cache=True)
+    temperature, logits = sampling.get("temperature", 1), output.logits[0, -1]
+    if top_k := sampling.get("top_k"):
+        logits = logits.masked_fill(logits < logits.topk(top_k).values[-1], -torch.inf)
+    logprobs = (logits / (temperature or 1)).log_softmax(-1)
+    token = int(torch.multinomial(logprobs.exp(), 1, generator=random) if temperature else logprobs.argmax())
+    return token, float(logprobs[token]), output.past_key_values
+
+
+@asynccontextmanager
+async def stand_in(folder, **settings):
+    server = StandIn(folder, **settings)
+    await server.start()
+    try:
+        yield server
+    finally:
+        await server.kill()
+
+
+def stand_in_python(folder):
+    """A program for `inference.vllm_python`. It notes its process id and arguments in `started.json` beside it."""
+    path, root = Path(folder) / "python", Path(__file__).parents[2]
+    path.write_text(f'#!/bin/sh\ncd "{root}" && exec "{sys.executable}" -m {__name__} "{folder}" "$@"\n')
+    path.chmod(0o755)
+    return str(path)
+
+
+async def _main():
+    Path(sys.argv[1], "started.json").write_text(json.dumps({"pid": os.getpid(), "arguments": sys.argv[2:]}))
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    for flag in ("--model", "--served-model-name", "--uds", "--logprobs-mode"):
+        parser.add_argument(flag)
+    given, _ = parser.parse_known_args()
+    dev_mode = os.environ.get("VLLM_SERVER_DEV_MODE") == "1"
+    server = StandIn(given.model, name=given.served_model_name, logprobs_mode=given.logprobs_mode, dev_mode=dev_mode)
+    await server.start(given.uds)
+    await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    asyncio.run(_main())
