@@ -203,6 +203,18 @@ async def test_either_end_token_ends_the_turn_and_carries_loss(end):
     assert trained_texts(model.renderer, model.trace) == [f"cat{end}dog{end}"]
 
 
+@pytest.mark.parametrize("earlier", ["<|end|>", PAD], ids=["no end token", "the other end token"])
+async def test_a_template_that_closes_earlier_replies_with_another_token_forks(earlier):
+    closer = f"{{{{ '{END}' if loop.last and m.role == 'assistant' else '{earlier}' }}}}"
+    template = "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content }}" + closer + "{% endfor %}"
+    async with scripted_model(make_renderer(template + HEADER, added_tokens=["<|end|>"])) as model:
+        history = [user("q")]
+        history += [await model.says("cat" + END, history), user("r")]
+        await model.says("dog" + END, history)
+    assert model.prompt == model.renderer.template.text(history, None, True)
+    assert trained_texts(model.renderer, model.trace) == [f"cat{END}", f"dog{END}"]
+
+
 async def test_a_cut_reply_is_closed_by_the_next_node_without_loss():
     async with scripted_model(make_renderer()) as model:
         history = [user("q")]

@@ -96,9 +96,11 @@ def _resume(
     if written.startswith(prompt) and text.startswith(written) and _keeps(written[start:], sampled, reply.message):
         # The sampled end token stands for the template's. After a reply that was cut, the template's is still due.
         end = renderer.end_pattern.match(text, len(written)) if reply.finish_reason != "length" else None
-        if end and (end_token or end[0] == renderer.tokenizer.decode(reply.token_ids[-1:])):
+        if end and end[0] in (end_token, renderer.tokenizer.decode(reply.token_ids[-1:])):
             return len(history) + 1, end.end()
-        return len(history) + 1, len(written)
+        # gpt-oss and OLMo 3 close a reply with another token once it is not the newest, and that is a fork.
+        if not end_token or reply.finish_reason == "length":
+            return len(history) + 1, len(written)
     before = prompt.removesuffix(renderer.tokenizer.decode(reply.token_ids[~reply.mask]))
     return (len(history), len(before)) if before != prompt and text.startswith(before) else None
 
