@@ -1,6 +1,7 @@
 """What every runtime must do."""
 
 import asyncio
+import resource
 
 import psutil
 import pytest
@@ -87,6 +88,19 @@ async def test_a_command_is_ended_at_its_deadline_with_its_children(settings):
         assert (done.timed_out, done.status, done.stdout) == (True, 137, "begun\n")
         wait_until(lambda: sleeper.count() == 0)
         assert (await runtime.run(["true"], timeout=60)).status == 0
+
+
+async def test_a_worker_out_of_open_files_is_not_taken_for_the_agents_doing(settings):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    async with started(**settings) as runtime:
+        await runtime.put("file", "text")
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+        try:
+            attempts = runtime.run(["true"]), runtime.put("file", "text"), runtime.get("file")
+            outcomes = await asyncio.gather(*attempts, return_exceptions=True)
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert [type(outcome) for outcome in outcomes] == [RuntimeFailure] * 3
 
 
 async def test_stopping_ends_commands_and_leaves_nothing(settings, scratch):

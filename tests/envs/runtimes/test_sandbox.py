@@ -71,6 +71,16 @@ async def test_bad_mounts_are_refused(scratch):
                 pass
 
 
+async def test_a_sandbox_that_breaks_later_is_not_taken_for_a_failed_command(tmp_path):
+    (data := tmp_path / "data").mkdir()
+    async with started(mounts=[str(data)]) as sandbox:
+        assert (await shell(sandbox, "echo 'bwrap: mine' >&2; chmod 0 .; exit 1")).status == 1
+        assert (await sandbox.run(["true"])).status == 1, "locking its own folder is the agent's doing"
+        data.rmdir()
+        with pytest.raises(RuntimeFailure, match=f"no longer start.*{data}"):
+            await sandbox.run(["true"])
+
+
 async def test_files_last_between_commands_and_are_private(sandbox):
     assert (await shell(sandbox, "echo 1 > file; echo 2 > /tmp/file; echo 3 > ~/file")).status == 0
     assert (await shell(sandbox, "cat file /tmp/file ~/file")).stdout == "1\n2\n3\n"

@@ -1,7 +1,9 @@
 """The runtime that hooks and harnesses are handed."""
 
 import asyncio
-from collections.abc import Mapping
+import errno
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,8 @@ from treadle.core.config import ConfigError, to_table, validate
 from treadle.core.errors import UsageError
 from treadle.envs.runtimes.base import Completed, Runtime, RuntimeFailure
 from treadle.envs.runtimes.config import RUNTIMES, RuntimeConfig
+
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.ENOSPC, errno.EDQUOT)
 
 
 class OnDemand(Runtime):
@@ -40,13 +44,16 @@ class OnDemand(Runtime):
         running = asyncio.create_task(runtime.run(command, stdin=stdin, env=env, timeout=timeout))
         self._commands.add(running)
         running.add_done_callback(self._commands.discard)
-        return await running
+        with _failing_on_shortage():
+            return await running
 
     async def put(self, path: str, data: str | bytes) -> None:
-        await (await self._started()).put(path, data)
+        with _failing_on_shortage():
+            await (await self._started()).put(path, data)
 
     async def get(self, path: str) -> bytes:
-        return await (await self._started()).get(path)
+        with _failing_on_shortage():
+            return await (await self._started()).get(path)
 
     async def expose(self, socket_path: Path) -> str:
         return await (await self._started()).expose(socket_path)
@@ -78,6 +85,17 @@ class OnDemand(Runtime):
         except Exception as error:
             raise RuntimeFailure(f"cannot start the runtime {config.type}: {type(error).__name__}: {error}") from error
         return runtime
+
+
+@contextmanager
+def _failing_on_shortage() -> Iterator[None]:
+    """Tools and rewards take an `OSError` for the agent's doing, and go on to score it."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _SHORTAGES:
+            raise RuntimeFailure(f"the worker is short of open files, processes, memory or disk: {error}") from error
+        raise
 
 
 def _overridden(config: RuntimeConfig, overrides: Mapping[str, Any]) -> RuntimeConfig:

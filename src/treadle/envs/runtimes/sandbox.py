@@ -58,9 +58,7 @@ class Sandbox(FolderRuntime):
             "LANG": "C.UTF-8",
             **named_variables(self.config.env_vars),
         }
-        trial = await self.run(["true"], timeout=self.config.manage_timeout)
-        if trial.status != 0:
-            reason = f"it took over {self.config.manage_timeout:g} s" if trial.timed_out else trial.stderr.strip()
+        if reason := await self._why_broken():
             raise RuntimeFailure(f"bubblewrap cannot start a sandbox ({reason}). {_NO_NAMESPACES}")
 
     async def run(
@@ -71,27 +69,50 @@ class Sandbox(FolderRuntime):
         env: Mapping[str, str] | None = None,
         timeout: float | None = None,
     ) -> Completed:
-        binds, forwarders = [], []
-        for port, socket_path in enumerate(self._sockets, FIRST_PORT):
-            if socket_path.exists():  # Those of earlier turns have closed.
-                binds += ["--ro-bind-try", str(socket_path), f"{_OWN}/{port}.sock"]
-                forwarders += forwarder_command(sys.executable, port, f"{_OWN}/{port}.sock")
-        outcome = await execute(
-            [*self._bwrap, *binds, "--remount-ro", "/", "--", *forwarders, *self._limits(), *command],
-            stdin=stdin,
-            # Not --clearenv: bubblewrap is process 1 inside, where its own variables can be read from /proc.
-            env={**self._variables, **(env or {})},
-            cwd=Path("/"),
-            timeout=self.config.timeout if timeout is None else timeout,
-            max_bytes=self.config.max_output_bytes,
-            guard=self._excess,
-        )
-        return outcome.completed()
+        seconds = self.config.timeout if timeout is None else timeout
+        done = await self._execute(command, _OWN / "work", seconds, stdin, env)
+        # bubblewrap reports its own failures in a way that a command could too.
+        if done.status == 1 and done.stderr.startswith("bwrap: ") and (reason := await self._why_broken()):
+            raise RuntimeFailure(f"bubblewrap can no longer start the sandbox ({reason})")
+        return done
 
     async def expose(self, socket_path: Path) -> str:
         if socket_path not in self._sockets:
             self._sockets.append(socket_path)
         return f"http://127.0.0.1:{FIRST_PORT + self._sockets.index(socket_path)}"
+
+    async def _why_broken(self) -> str | None:
+        """Tries a command outside the work folder, which the agent may have locked."""
+        trial = await self._execute(["true"], Path("/"), self.config.manage_timeout)
+        if trial.timed_out:
+            return f"it took over {self.config.manage_timeout:g} s"
+        return (trial.stderr.strip() or f"exit status {trial.status}") if trial.status else None
+
+    async def _execute(
+        self,
+        command: list[str],
+        folder: Path,
+        timeout: float,
+        stdin: str | bytes | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> Completed:
+        binds, forwarders = [], []
+        for port, socket_path in enumerate(self._sockets, FIRST_PORT):
+            if socket_path.exists():  # Those of earlier turns have closed.
+                binds += ["--ro-bind-try", str(socket_path), f"{_OWN}/{port}.sock"]
+                forwarders += forwarder_command(sys.executable, port, f"{_OWN}/{port}.sock")
+        inside = [*forwarders, *self._limits(), *command]
+        outcome = await execute(
+            [*self._bwrap, *binds, "--remount-ro", "/", "--chdir", str(folder), "--", *inside],
+            stdin=stdin,
+            # Not --clearenv: bubblewrap is process 1 inside, where its own variables can be read from /proc.
+            env={**self._variables, **(env or {})},
+            cwd=Path("/"),
+            timeout=timeout,
+            max_bytes=self.config.max_output_bytes,
+            guard=self._excess,
+        )
+        return outcome.completed()
 
     def _file_system(self) -> list[str]:
         options = ["--proc", "/proc", "--remount-ro", "/proc", "--dev", "/dev"]
@@ -99,7 +120,7 @@ class Sandbox(FolderRuntime):
             options += ["--bind", str(self._root / name), str(inside)]
         options += ["--remount-ro", "/dev", "--ro-bind", str(self._root / "hosts"), "/etc/hosts"]
         readable = self._readable()
-        return [*options, *_read_only(readable), *_python_links(readable), "--chdir", f"{_OWN}/work"]
+        return [*options, *_read_only(readable), *_python_links(readable)]
 
     def _readable(self) -> list[Path]:
         mounts = mounted_paths(self.config.mounts)
