@@ -61,8 +61,8 @@ class ClassicTaskset(BridgedTaskset):
 
     def __init__(self, config: ClassicTasksetConfig) -> None:
         super().__init__(config)
-        settings = config.model_dump(mode="json", include={"name", "args", "extra_env_kwargs", "split"})
-        self.guest = Guest("classic", settings, config)
+        keys = {"name", "args", "extra_env_kwargs", "split", "on_reward_error"}
+        self.guest = Guest("classic", config.model_dump(mode="json", include=keys), config)
         self.is_group_scored: bool = self.guest.description["group_scored"]
         if not self.is_group_scored:
             vars(self)["rubric"] = None  # Without the hook, episodes need not wait for the rest of their group.

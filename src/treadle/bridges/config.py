@@ -37,6 +37,8 @@ class _ClassicSettings(GuestConfig):
     """Attributes to set on the loaded environment. Training fills in max_seq_len."""
     split: Literal["train", "eval"] | None = None
     """Its dataset or its eval_dataset. Unset, eval in `treadle eval` and an eval source, and train elsewhere."""
+    on_reward_error: Literal["fail", "zero"] = "fail"
+    """Whether a reward function that raises fails its episode, or counts as 0 as it does in verifiers."""
 
 
 class LegacyConfig(SystemPromptConfig, _ClassicSettings):

@@ -9,6 +9,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+from treadle.bridges.guests import reward_errors
 from treadle.bridges.guests.channel import (
     RUN_HEADER,
     Refusal,
@@ -21,7 +22,7 @@ from treadle.bridges.guests.channel import (
 
 
 class ClassicGuest:
-    def __init__(self, name: str, args: Table, extra_env_kwargs: Table, split: str) -> None:
+    def __init__(self, name: str, args: Table, extra_env_kwargs: Table, split: str, on_reward_error: str) -> None:
         if find_spec("verifiers") is None or find_spec("verifiers.envs") is None:
             raise Refusal(
                 f"a classic environment needs a verifiers with the classic API, and {sys.executable} has "
@@ -36,6 +37,9 @@ class ClassicGuest:
 
         self._env = verifiers.load_environment(unversioned, **args)
         self._env.set_kwargs(**extra_env_kwargs)
+        if on_reward_error == "fail":
+            for rubric in _rubrics(self._env.rubric):
+                reward_errors.watch(rubric.logger)
         if split == "train" and self._env.build_dataset() is None:
             raise Refusal(f'{name} has only an eval dataset. To use that here, set legacy.split = "eval"')
         self._rows = self._env.get_dataset() if split == "train" else self._env.get_eval_dataset()
@@ -81,7 +85,8 @@ class ClassicGuest:
             if not self._unscored.keys() >= set(runs):
                 raise RuntimeError("a rollout was lost before it was scored, since verifiers' process was replaced")
             states, rubric = [self._unscored[run] for run in runs], self._env.rubric
-            await (rubric.score_group if self._env.score_rollouts else rubric.dummy_score_group)(states)
+            with reward_errors.raised():
+                await (rubric.score_group if self._env.score_rollouts else rubric.dummy_score_group)(states)
         finally:
             for run in runs:
                 await self._forget(run)
