@@ -11,8 +11,8 @@ from treadle.envs.harnesses.base import Harness
 class Line:
     """A test's connection to one run's gateway."""
 
-    def __init__(self, gateway, session, trace):
-        self.gateway, self.session, self.trace = gateway, session, trace
+    def __init__(self, gateway, path, session, trace):
+        self.gateway, self.path, self.session, self.trace = gateway, path, session, trace
 
     async def send(self, path, body=None, *, method="POST", **options):
         options = {"headers": {"Authorization": f"Bearer {self.gateway.key}"}, "json": body, **options}
@@ -33,7 +33,7 @@ async def _line_to(conversation):
         gateway.listening() as path,
         aiohttp.ClientSession(connector=aiohttp.UnixConnector(str(path))) as session,
     ):
-        yield Line(gateway, session, conversation.trace)
+        yield Line(gateway, path, session, conversation.trace)
 
 
 @pytest.fixture

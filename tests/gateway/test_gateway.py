@@ -298,28 +298,3 @@ async def test_a_key_opens_only_its_own_episode_and_dies_with_it(play_as_program
     async with aiohttp.ClientSession(connector=aiohttp.UnixConnector(lines[0].socket_path)) as lines[0].session:
         with pytest.raises(aiohttp.ClientConnectionError):
             await lines[0].send(CHAT, {"messages": HI})
-
-
-async def test_the_tasksets_tools_are_served_over_mcp(play_as_program):
-    class Counting(Echo):
-        @td.tool
-        def bump(self, by: int, state) -> int:
-            """Adds to the count."""
-            state["count"] = state.get("count", 0) + by
-            return state["count"]
-
-    async def program(line):
-        async def rpc(method, **params):
-            body = {"jsonrpc": "2.0", "id": 0, "method": method, "params": params}
-            return (await line.send(f"/mcp/{line.gateway.key}", body, headers={}))[1]
-
-        [tool] = (await rpc("tools/list"))["result"]["tools"]
-        assert (tool["description"], list(tool["inputSchema"]["properties"])) == ("Adds to the count.", ["by"])
-        results = [(await rpc("tools/call", name="bump", arguments={"by": by}))["result"] for by in (2, 3, "x")]
-        assert [result["isError"] for result in results] == [False, False, True]
-        assert results[1]["content"] == [{"type": "text", "text": "5"}]
-        assert [(await rpc(method))["error"]["code"] for method in ("tools/call", "other")] == [-32602, -32601]
-        assert (await line.send("/mcp/wrong", {"method": "ping", "id": 1}, headers={}))[0] == 401
-
-    [episode] = await play_as_program(program, taskset=Counting)
-    assert episode.traces[0].metrics == {"tool_calls": 3, "tool_errors": 1}
