@@ -7,13 +7,14 @@ from typing import Any
 import msgspec
 from torch import Tensor, distributed
 from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 
 from treadle.core.codec import from_json, to_json
 from treadle.core.errors import RunError, UsageError
 
-CHECKPOINT_FORMAT = 2
+CHECKPOINT_FORMAT = 1
 
 warnings.filterwarnings("ignore", "torch.distributed is .* in a single process")
 
@@ -26,8 +27,10 @@ class CheckpointState(msgspec.Struct):
 
 
 def write_checkpoint(folder: Path, state: CheckpointState, tensors: dict[str, Tensor], *, is_first_rank: bool) -> None:
+    # Copying ahead waits only on the thread's current GPU, so it could write another's tensors before they arrive.
+    writer = FileSystemWriter(folder / "tensors", per_thread_copy_ahead=0)
     try:
-        save(tensors, checkpoint_id=folder / "tensors", no_dist=not distributed.is_initialized())
+        save(tensors, storage_writer=writer, no_dist=not distributed.is_initialized())
     except CheckpointException as error:
         raise RunError(f"cannot write the checkpoint {folder}: {_cause(error)}") from None
     if is_first_rank:
