@@ -32,9 +32,12 @@ class Attend(Protocol):
 
 def masked_attention(layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
     """Gives [B, H, Q, D]. `bias` broadcasts to [B, H, Q, K], and is 0 where a key is seen and -inf elsewhere."""
-    if layer.softcap is None:
+    if layer.softcap is None and query.is_cpu:
         return scaled_dot_product_attention(query, key, value, bias, scale=layer.scaling, enable_gqa=True)
+    # Given both a mask and shared heads, CUDA would use the kernel that keeps every score for the backward pass.
     key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
+    if layer.softcap is None:
+        return scaled_dot_product_attention(query, key, value, bias, scale=layer.scaling)
     scores = torch.tanh(query @ key.mT * (layer.scaling / layer.softcap)) * layer.softcap
     return (scores + bias).softmax(-1, dtype=torch.float32).to(value.dtype) @ value
 

@@ -185,6 +185,8 @@ def read_model(config: ModelConfig) -> LoadedModel:
     """Not yet placed: the weights are on the CPU in fp32, where the start-up check can be strict."""
     disable_progress_bar()
     device = pick_device(config.device)
+    # cuDNN's attention builds a plan for each new shape, which is slow, and nearly every pass here has a new one.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     module = _read_module(config.name).eval()
     try:
         tokenizer = AutoTokenizer.from_pretrained(config.name, trust_remote_code=False)
