@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 
 import aiohttp
 import numpy as np
@@ -90,6 +90,23 @@ async def test_results_come_back_aligned_and_the_export_holds_the_trained_weight
     for folder in ("export", "published"):
         expected = plain_logprobs(plain_model(tmp_path / folder), samples[1].token_ids).detach()
         np.testing.assert_allclose(after.logprobs, expected, atol=1e-4)
+
+
+async def test_a_shared_engine_can_be_held_during_every_use_of_the_weights(new_trainer, tmp_path):
+    held, samples = [], [reply_sample(PROMPT, [7, 8])]
+
+    @contextmanager
+    def hold(version):
+        held.append(version)
+        yield
+
+    async with serve_trainer(new_trainer(), 0, stepping=hold, reading=hold) as url, TrainerClient(url, 60) as client:
+        await client.score(PROMPT)
+        await client.measure(samples)
+        await client.step(1, samples, TokenCounts.of(samples))
+        for save in (client.save_checkpoint, client.export, client.publish):
+            await save(tmp_path / save.__name__)
+    assert held == [0, 0, 1, 1, 1, 1]
 
 
 async def test_a_failure_reaches_the_caller_and_the_trainer_lives_on(new_trainer, tmp_path):

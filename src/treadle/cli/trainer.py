@@ -60,6 +60,7 @@ async def _serve(trainer: "Trainer", config: RunConfig, args: RoleArgs) -> None:
     async with AsyncExitStack() as stack:
         updating: Updating = nullcontext
         stepping: Updating = nullcontext
+        reading: Updating = nullcontext
         if args.engine_port is not None:
             engine = Engine(trainer.model, config.inference, version=trainer.last_step, max_seq_len=config.seq_len)
             stack.callback(engine.close)
@@ -69,9 +70,11 @@ async def _serve(trainer: "Trainer", config: RunConfig, args: RoleArgs) -> None:
                 updating = engine.updating
             else:  # The KV cache and the gradients take turns in the GPU's memory.
                 stepping = partial(engine.updating, free_cache=True)
+            if trainer.model.device.type == "mps":  # It crashes when two threads use it at once.
+                reading = engine.updating
         untied = config.inference.backend != "builtin"
         service = serve_trainer(
-            trainer, args.port or 0, updating, stepping=stepping, host=args.host, publish_untied=untied
+            trainer, args.port or 0, updating, stepping=stepping, reading=reading, host=args.host, publish_untied=untied
         )
         url = await stack.enter_async_context(service)
         logger.info("the trainer is at step %d, at %s", trainer.last_step, url)

@@ -7,6 +7,7 @@ import os
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,9 @@ from treadle.orchestrator import trainer_api as api
 from treadle.trainer.trainer import Trainer, Updating
 
 logger = logging.getLogger(__name__)
+
+_Routes = dict[str, tuple[Any, Callable[[Any], object]]]
+"""For each route, the type of its request and what answers it."""
 
 
 def check_host(host: str) -> None:
@@ -38,24 +42,35 @@ async def serve_trainer(
     updating: Updating = nullcontext,
     *,
     stepping: Updating = nullcontext,
+    reading: Updating = nullcontext,
     host: str = "127.0.0.1",
     publish_untied: bool = False,
 ) -> AsyncIterator[str]:
-    """Yields the base URL. Port 0 is any free one. `stepping` is like `updating`, but around the whole step."""
+    """Yields the base URL. Port 0 is any free one.
+
+    `stepping` is like `updating`, but around the whole step. `reading` is around any other use of the weights.
+    """
     check_host(host)
 
     def step(request: api.StepRequest) -> api.StepReply:
         with stepping(request.step):
             return trainer.step(request, updating)
 
-    routes: dict[str, tuple[Any, Callable[[Any], object]]] = {
-        api.INFO_ROUTE: (None, lambda _: trainer.info()),
-        api.STEP_ROUTE: (api.StepRequest, step),
+    def read(work: Callable[[Any], object], request: object) -> object:
+        with reading(trainer.last_step):
+            return work(request)
+
+    reads: _Routes = {
         api.MEASURE_ROUTE: (list[api.MicroBatch], trainer.measure),
         api.SCORE_ROUTE: (api.ProbeRequest, lambda probe: trainer.score(probe.token_ids, probe.temperature)),
         api.CHECKPOINT_ROUTE: (api.SaveRequest, lambda save: trainer.save_checkpoint(Path(save.folder))),
         api.EXPORT_ROUTE: (api.SaveRequest, lambda save: trainer.export(Path(save.folder))),
         api.PUBLISH_ROUTE: (api.SaveRequest, lambda save: trainer.publish(Path(save.folder), publish_untied)),
+    }
+    routes: _Routes = {
+        api.INFO_ROUTE: (None, lambda _: trainer.info()),
+        api.STEP_ROUTE: (api.StepRequest, step),
+        **{route: (request_type, partial(read, work)) for route, (request_type, work) in reads.items()},
     }
     # A batch is as large as the config makes it, so bodies have no limit.
     app = web.Application(client_max_size=0, middlewares=[_admit, _report_failures])
