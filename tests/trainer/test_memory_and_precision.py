@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support.models import plain_logprobs, plain_model, tiny_model_folder
@@ -98,6 +99,31 @@ def test_activation_checkpointing_keeps_less_and_gives_the_same_gradient(new_tra
             grads.append(gradient(trainer, samples))
     torch.testing.assert_close(*grads)
     assert sum(kept[1]) < sum(kept[0]) / 2
+
+
+class Allocations(TorchDispatchMode):
+    """Counts the elements of every new tensor, whether Treadle or transformers makes it."""
+
+    elements = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        if not operation.is_view:
+            made = result if isinstance(result, tuple | list) else [result]
+            self.elements += sum(each.numel() for each in made if isinstance(each, torch.Tensor))
+        return result
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma"])
+def test_the_memory_of_a_whole_pass_is_linear_in_its_number_of_short_trees(new_trainer, family):
+    trainer, elements = new_trainer(family), []
+    for trees in (16, 128):
+        samples = [reply_sample([first] * 31, [7, 8]) for first in range(trees)]
+        [batch] = pack(samples, 10_000).micro_batches
+        with Allocations() as allocations:
+            trainer.backward([batch], TokenCounts.of(samples))
+        elements.append(allocations.elements)
+    assert 0 < elements[1] <= 8.1 * elements[0]
 
 
 async def test_a_generation_survives_the_freeing_of_the_cache(new_trainer, folder_of):
