@@ -34,7 +34,8 @@ METRICS = ["reward/mean", "trainer/loss", "trainer/entropy", "time/step", *(f"ot
 PAGES = {
     "curves": ("", ".chart"),
     "episode list": ("#view=episodes", "tbody tr"),
-    "one step (whole index)": ("#view=step&split=train&step=1", "tbody tr"),
+    "the last step": ("#view=step&split=train&step={last_step}", "tbody tr"),
+    "one task (whole index)": ("#view=task&split=train&source=bench&task=0", "tbody tr"),
 }
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
@@ -91,7 +92,8 @@ def main() -> None:
                 write_run(run, options.episodes, tokens)
                 print(f"{options.episodes:,} episodes of {tokens} tokens, {run.traces.stat().st_size / 1e6:,.0f} MB")
                 for name, (route, selector) in PAGES.items():
-                    results = [open_page(browser, run.path, route, selector) for _ in range(options.repeats)]
+                    address = route.format(last_step=options.episodes // BATCH_SIZE)
+                    results = [open_page(browser, run.path, address, selector) for _ in range(options.repeats)]
                     seconds, cpu, peaks = zip(*results, strict=True)
                     costs = f"{median(seconds):5.2f} s, viewer's CPU {median(cpu):.2f} s, {max(peaks):.0f} MB"
                     print(f"  {name:<24}{costs} (load {os.getloadavg()[0]:.1f})", flush=True)

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import socket
 import tracemalloc
@@ -10,8 +11,9 @@ from pytest import approx
 from tests.support.commands import treadle
 from tests.support.tokenizers import tiny_tokenizer
 from tests.support.viewed_runs import answered, append, write_run
-from treadle.monitor.records import cut_back, replacing
-from treadle.monitor.viewer import vocabulary
+from treadle.monitor.records import cut_back, read_lines, replacing
+from treadle.monitor.viewer import tail, vocabulary
+from treadle.monitor.viewer.index import EpisodeIndex
 from treadle.monitor.viewer.runs import Runs
 from treadle.monitor.viewer.server import serve_viewer
 from treadle.monitor.viewer.vocabulary import Vocabulary
@@ -71,13 +73,28 @@ async def test_pages_hold_each_match_once(tmp_path, text, expected):
 
 async def test_groups_and_rewards_agree_with_a_real_run(trained_run):
     episodes = list(trained_run.episodes)
+    lines = {line.offset: line.number for line in read_lines(trained_run.path / "traces.jsonl")}
     async with api(trained_run.path) as get:
         for split, step in [("train", 3), ("eval", 6)]:
             groups = (await get("groups", run=trained_run.path.name, split=split, step=step))["groups"]
-            shown = {each["line"]: each["reward"] for group in groups for each in group["episodes"]}
+            shown = {lines[each["offset"]]: each["reward"] for group in groups for each in group["episodes"]}
             stored = {line: e.reward for line, e in enumerate(episodes, 1) if (e.split, e.step) == (split, step)}
             assert shown == approx(stored)
             assert {len(group["episodes"]) for group in groups} == {8 if split == "train" else 1}
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ("reward/mean train/a/reward train/a/agent/x/reward", "reward/mean"),
+        ("reward/mean train/a/reward train/b/reward", "reward/mean train/a/reward train/b/reward"),
+        ("trainer/loss val/loss val/tokens", "trainer/loss val/loss"),
+    ],
+)
+async def test_the_overview_has_the_curves_that_a_run_is_judged_by(tmp_path, names, expected):
+    run = write_run(tmp_path / "run", rows=[{"step": 1, **dict.fromkeys(names.split(), 1)}])
+    async with api(run.path) as get:
+        assert [curve["name"] for curve in (await get("curves"))[0]["curves"]] == expected.split()
 
 
 async def test_evals_are_paired_by_task_content(tmp_path):
@@ -117,6 +134,32 @@ async def test_a_file_that_was_cut_back_and_has_grown_again_is_read_afresh(tmp_p
             file.writelines(lines[1:])
         assert await listed(get) == [2, 3]
         assert "set it aside" in (await get("conversations", 400, line=3))["error"]
+
+
+async def test_a_step_is_shown_before_the_file_has_been_indexed(tmp_path, monkeypatch):
+    episodes = [
+        answered(task, step / 10, "word " * 9 * task, split=split, step=step)
+        for step in range(1, 10)
+        for split in ("train", "eval")
+        for task in range(3)
+    ]
+    run = write_run(tmp_path / "run", episodes, [{"step": step, "time/step": 1} for step in range(1, 10)])
+    run.traces.write_bytes(run.traces.read_bytes().replace(b"\n", b"\nnonsense\n", 30) + b'{"torn')
+
+    async def pages(get):
+        return [await get("groups", split=split, step=step) for split in ("train", "eval") for step in range(11)]
+
+    async with api(run.path) as get:
+        expected = await pages(get)
+    monkeypatch.setattr(tail, "_CHUNK_BYTES", 1)
+    monkeypatch.setattr(EpisodeIndex, "_read_rest", lambda _: asyncio.sleep(0))
+    async with api(run.path) as get:
+        found = await pages(get)
+        assert [page["groups"] for page in found] == [page["groups"] for page in expected]
+        assert (len(found[9]["groups"]), found[9]["steps"]) == (3, list(range(1, 10)))
+        last = found[9]["groups"][-1]["episodes"][0]
+        (shown,) = (await get("conversations", step=last["step"], offset=last["offset"]))["episodes"]
+        assert (shown["step"], shown["task"], shown["reward"], shown["line"]) == (9, 2, 0.9, None)
 
 
 async def test_bad_lines_are_reported_and_a_torn_one_is_waited_for(tmp_path):

@@ -39,7 +39,7 @@ def compare(runs: Runs, a: Eval, b: Eval, order: Order = "changed", start: int =
     shown = pairs[start : start + PAGE_SIZE]
     for pair in shown:
         for side, chosen in (("a", a), ("b", b)):
-            pair[side] = pair[side] | preview(runs.named(chosen.run).index, pair[side]["line"])
+            pair[side] = pair[side] | preview(runs.named(chosen.run).index, pair[side]["offset"])
     unpaired = {"a": len(first) - len(pairs), "b": len(second) - len(pairs)}
     page = {"a": a, "b": b, "pairs": shown, "unpaired": unpaired, "statistics": _statistics(pairs)}
     return page | paging(start + len(shown), len(pairs))
@@ -73,7 +73,7 @@ def _task_rewards(runs: Runs, chosen: Eval) -> dict[tuple[int, str | None], Row]
     """A failed episode enters no mean, so a task with no other is left out."""
     rows = runs.named(chosen.run).index.select(
         """
-        SELECT task, task_hash, avg(reward) AS reward, min(line) AS line FROM episodes
+        SELECT task, task_hash, avg(reward) AS reward, min(offset) AS offset FROM episodes
         WHERE split = 'eval' AND source = ? AND step = ? AND reward NOTNULL GROUP BY task, task_hash
         """,
         chosen.source,

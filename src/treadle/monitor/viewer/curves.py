@@ -11,8 +11,10 @@ from treadle.monitor.viewer.tail import Tail
 
 _OVERVIEW = (
     "reward/mean",
+    "train/*/reward",
     "eval/*/reward",
     "trainer/loss",
+    "val/loss",
     "trainer/entropy",
     "trainer/mismatch_kl",
     "trainer/grad_norm",
@@ -34,6 +36,10 @@ class Curves:
             if self.tail.is_caught_up:
                 return
 
+    def steps_of(self, name: str) -> list[int]:
+        self.catch_up()
+        return list(self._steps.get(name, ()))
+
     def page(self, pattern: str) -> Row:
         """`pattern` is part of a name, or a glob. Without one, the curves are those of the overview."""
         names = sorted(self._values)
@@ -42,6 +48,8 @@ class Curves:
             shown = [name for name in names if glob in name.lower() or fnmatchcase(name.lower(), glob)]
         else:
             shown = [name for glob in _OVERVIEW for name in names if fnmatchcase(name, glob) and "/agent/" not in name]
+            if len(by_source := [name for name in shown if name.startswith("train/")]) == 1:
+                shown.remove(by_source[0])  # It would only repeat reward/mean.
         curves = [
             {"name": name, "steps": self._steps[name].tolist(), "values": self._values[name].tolist()} for name in shown
         ]

@@ -5,10 +5,13 @@ They are kept in a temporary SQLite file with a small cache, so memory grows wit
 
 import asyncio
 import sqlite3
-from contextlib import suppress
+from bisect import bisect_left
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import asynccontextmanager, closing, suppress
+from itertools import islice, takewhile
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 import msgspec
 
@@ -17,11 +20,17 @@ from treadle.core.errors import UsageError
 from treadle.monitor.records import Row, decode_episode
 from treadle.monitor.viewer.tail import Tail
 
-_SCHEMA = """
-CREATE TABLE episodes (
-    line INTEGER PRIMARY KEY, offset, split, step, source, task, task_hash, group_id, slot, status, reward
-)
-"""
+
+class _Columns(NamedTuple):
+    split: str
+    step: int
+    source: str
+    task: int
+    task_hash: str | None
+    group_id: int
+    slot: int
+    status: str
+    reward: float | None
 
 
 class _TraceFacts(msgspec.Struct, gc=False):
@@ -49,7 +58,7 @@ class _EpisodeFacts(msgspec.Struct, gc=False):
 _FACTS_DECODER = msgspec.json.Decoder(_EpisodeFacts)
 
 
-def _columns(data: bytes, where: str) -> tuple[Any, ...]:
+def _columns(data: bytes, where: str) -> _Columns:
     """An eval run's episodes have no split, step, group or status, so they are filed as one eval at step 0."""
     facts: _EpisodeFacts | Episode | None = None
     with suppress(ValueError):
@@ -61,24 +70,43 @@ def _columns(data: bytes, where: str) -> tuple[Any, ...]:
     reward = None if has_failed else fmean(rewards or [0.0])
     status = facts.status or ("failed" if has_failed else "scored")
     place = (facts.split or "eval", facts.step or 0, facts.env, facts.task_idx, facts.task_hash, facts.group or 0)
-    return (*place, facts.slot, status, reward)
+    return _Columns(*place, facts.slot, status, reward)
 
 
-class EpisodeIndex:
+def _episodes_from(file: IO[bytes], position: int) -> Iterator[tuple[int, _Columns]]:
+    """The offset and columns of each line that starts at or after `position`. Bad lines are for the index to report."""
+    file.seek(max(position - 1, 0))
+    offset = position - 1 + len(file.readline()) if position else 0
+    for data in file:
+        with suppress(UsageError):
+            yield offset, _columns(data, "")
+        offset += len(data)
+
+
+def _start_of_step(file: IO[bytes], size: int, step: int) -> int:
+    """A run writes its steps in order, so a few lines tell where one starts."""
+
+    def step_at(position: int) -> int:
+        return next((columns.step for _, columns in _episodes_from(file, position)), step)  # The end is past it.
+
+    return bisect_left(range(size), step, key=step_at)
+
+
+class EpisodeTable:
+    """An episode goes by its byte offset, since its line number is known only once all before it has been read."""
+
     def __init__(self, path: Path) -> None:
+        self.path = path
         self._database = sqlite3.connect("")
         self._database.row_factory = sqlite3.Row
-        self._database.execute(_SCHEMA)
-        self.tail = Tail(path, _columns, on_restart=lambda: self._database.execute("DELETE FROM episodes"))
-        self._reader: asyncio.Task[None] | None = None
+        self._database.execute(
+            f"CREATE TABLE episodes (offset INTEGER PRIMARY KEY, line, {','.join(_Columns._fields)})"
+        )
 
-    async def catch_up(self, patience: float | None = None) -> None:
-        """Returns when the file has been read, or after `patience` seconds. The reading goes on either way."""
-        self._read_chunk()  # At once, so that a file that was cut back is noticed before any answer.
-        if self._reader is None or self._reader.done():
-            self._reader = asyncio.create_task(self._read_rest())
-        with suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.shield(self._reader), patience)
+    def add(self, episodes: Iterable[tuple[int | None, int, _Columns]]) -> None:
+        rows = [(offset, line, *columns) for line, offset, columns in episodes]
+        with self._database:
+            self._database.executemany("INSERT INTO episodes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
 
     def select(self, sql: str, *values: object) -> list[Row]:
         return [dict(row) for row in self._database.execute(sql, values)]
@@ -86,30 +114,64 @@ class EpisodeIndex:
     def column(self, sql: str, *values: object) -> list[Any]:
         return [row[0] for row in self._database.execute(sql, values)]
 
-    def facts(self, line: int) -> Row:
-        if found := self.select("SELECT * FROM episodes WHERE line = ?", line):
+    def facts(self, offset: int) -> Row:
+        if found := self.select("SELECT * FROM episodes WHERE offset = ?", offset):
             return found[0]
-        raise UsageError(f"{self.tail.path} has no episode on line {line}; a resume may have set it aside")
+        raise UsageError(f"{self.path} has no episode at byte {offset}; a resume may have set it aside")
 
-    def raw(self, line: int) -> bytes:
-        with self.tail.path.open("rb") as file:
-            file.seek(self.facts(line)["offset"])
+    def raw(self, offset: int) -> bytes:
+        with self.path.open("rb") as file:
+            file.seek(offset)
             return file.readline()
 
-    def episode(self, line: int) -> Episode:
-        return decode_episode(self.raw(line), f"{self.tail.path}, line {line}")
+    def episode(self, offset: int) -> Episode:
+        line = self.facts(offset)["line"]
+        return decode_episode(self.raw(offset), f"{self.path}, {f'line {line}' if line else f'byte {offset}'}")
+
+    def close(self) -> None:
+        self._database.close()
+
+
+class EpisodeIndex(EpisodeTable):
+    """The table of the whole file, filled in the background."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.tail = Tail(path, _columns, on_restart=lambda: self._database.execute("DELETE FROM episodes"))
+        self._reader: asyncio.Task[None] | None = None
+
+    async def catch_up(self, patience: float | None = None) -> None:
+        """Returns when the file has been read, or after `patience` seconds. The reading goes on either way."""
+        self.add(self.tail.read_chunk())  # At once, so that a file that was cut back is noticed before any answer.
+        if self._reader is None or self._reader.done():
+            self._reader = asyncio.create_task(self._read_rest())
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.shield(self._reader), patience)
+
+    @asynccontextmanager
+    async def covering(self, step: int | None, patience: float | None) -> AsyncIterator[EpisodeTable]:
+        """A table of `step` alone, if that is the shorter wait. Otherwise the index, as `catch_up` leaves it."""
+        await self.catch_up(0)
+        if step is not None and not self.tail.is_caught_up:
+            with self.path.open("rb") as file, closing(EpisodeTable(self.path)) as table:
+                size = self.path.stat().st_size
+                start, end = (_start_of_step(file, size, each) for each in (step, step + 1))
+                if end - start < size * (1 - self.tail.progress) / 2:
+                    episodes = takewhile(lambda episode: episode[0] < end, _episodes_from(file, start))
+                    while some := list(islice(episodes, 256)):
+                        table.add((None, offset, columns) for offset, columns in some)
+                        await asyncio.sleep(0)
+                    yield table
+                    return
+        await self.catch_up(patience)
+        yield self
 
     def close(self) -> None:
         if self._reader:
             self._reader.cancel()
-        self._database.close()
+        super().close()
 
     async def _read_rest(self) -> None:
         while not self.tail.is_caught_up:
-            self._read_chunk()
+            self.add(self.tail.read_chunk())
             await asyncio.sleep(0)
-
-    def _read_chunk(self) -> None:
-        rows = [(line, offset, *columns) for line, offset, columns in self.tail.read_chunk()]
-        with self._database:
-            self._database.executemany("INSERT INTO episodes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)

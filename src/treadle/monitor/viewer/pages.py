@@ -11,19 +11,20 @@ from treadle.core.errors import UsageError
 from treadle.core.messages import text_of
 from treadle.monitor.records import Row
 from treadle.monitor.text import one_line
-from treadle.monitor.viewer.index import EpisodeIndex
+from treadle.monitor.viewer.index import EpisodeTable
 from treadle.monitor.viewer.runs import ViewedRun
 
 PAGE_SIZE = 50
 _PREVIEW_WIDTH = 240
 _GROUP_KEY = ("split", "step", "source", "task", "group_id")
-_EPISODE_ORDERS = {"oldest": "line", "newest": "line DESC", "lowest": "reward NULLS LAST", "highest": "reward DESC"}
+_ORDERS = {"oldest": "offset", "newest": "offset DESC", "lowest": "reward NULLS LAST", "highest": "reward DESC"}
 
 Natural = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
 
 class Query(msgspec.Struct, kw_only=True):
     line: Natural | None = None
+    offset: Natural | None = None
     split: str | None = None
     step: Natural | None = None
     source: str | None = None
@@ -38,22 +39,22 @@ class Query(msgspec.Struct, kw_only=True):
 
     def where(self) -> tuple[str, list[Any]]:
         """An SQL condition and its values. `text` is not in the index."""
-        tests = {f"{name} = ?": getattr(self, name) for name in ("line", *_GROUP_KEY, "status")}
+        tests = {f"{name} = ?": getattr(self, name) for name in ("line", "offset", *_GROUP_KEY, "status")}
         tests |= {"reward >= ?": self.min_reward, "reward <= ?": self.max_reward}
         given = {test: value for test, value in tests.items() if value is not None}
         return " AND ".join(given) or "1", list(given.values())
 
 
-async def episodes_page(run: ViewedRun, query: Query) -> Row:
+async def episodes_page(run: ViewedRun, index: EpisodeTable, query: Query) -> Row:
     """With `text`, `total` counts the episodes that pass the other filters, and `next` is where the search goes on."""
-    index, (where, values) = run.index, query.where()
+    where, values = query.where()
     total = index.column(f"SELECT count(*) FROM episodes WHERE {where}", *values)[0]
-    ordered = f"SELECT line FROM episodes WHERE {where} ORDER BY {_EPISODE_ORDERS[query.order]}, line LIMIT ? OFFSET ?"
+    ordered = f"SELECT offset FROM episodes WHERE {where} ORDER BY {_ORDERS[query.order]}, offset LIMIT ? OFFSET ?"
     found, position = [], query.start
-    for line in index.column(ordered, *values, -1 if query.text else PAGE_SIZE, query.start):
+    for offset in index.column(ordered, *values, -1 if query.text else PAGE_SIZE, query.start):
         position += 1
-        if not query.text or _mentions(index.raw(line), query.text):
-            found.append(index.facts(line) | preview(index, line))
+        if not query.text or _mentions(index.raw(offset), query.text):
+            found.append(index.facts(offset) | preview(index, offset))
             if len(found) == PAGE_SIZE:
                 break
         if position % 100 == 0:
@@ -61,61 +62,64 @@ async def episodes_page(run: ViewedRun, query: Query) -> Row:
     return {"episodes": found, "sources": _sources(index), **paging(position, total)}
 
 
-async def groups_page(run: ViewedRun, query: Query) -> Row:
-    index, (where, values) = run.index, query.where()
+async def groups_page(run: ViewedRun, index: EpisodeTable, query: Query) -> Row:
+    where, values = query.where()
     key = ", ".join(_GROUP_KEY)
     grouped = f"""
-        SELECT {key}, avg(reward) AS reward, min(line) AS line,
-            json_group_array(json_object('line', line, 'status', status, 'reward', reward)) AS episodes
+        SELECT {key}, avg(reward) AS reward, min(offset) AS offset, json_group_array(
+            json_object('step', step, 'offset', offset, 'status', status, 'reward', reward)
+        ) AS episodes
         FROM episodes WHERE {where} GROUP BY {key}
     """
     total = index.column(f"SELECT count(*) FROM ({grouped})", *values)[0]
-    order = _EPISODE_ORDERS[query.order]
-    groups = index.select(f"{grouped} ORDER BY {order}, line LIMIT ? OFFSET ?", *values, PAGE_SIZE, query.start)
+    order = _ORDERS[query.order]
+    groups = index.select(f"{grouped} ORDER BY {order}, offset LIMIT ? OFFSET ?", *values, PAGE_SIZE, query.start)
     for group in groups:
-        group["episodes"] = sorted(msgspec.json.decode(group["episodes"]), key=lambda episode: episode["line"])
+        group["episodes"] = sorted(msgspec.json.decode(group["episodes"]), key=lambda episode: episode["offset"])
         best = max(group["episodes"], key=lambda episode: (episode["reward"] is not None, episode["reward"]))
-        group |= preview(index, best["line"])
-    steps = index.column("SELECT DISTINCT step FROM episodes WHERE split = ? ORDER BY step", query.split)
+        group |= preview(index, best["offset"])
+    # The table may hold only this step, and the metrics lack a step that is under way.
+    indexed = index.column("SELECT DISTINCT step FROM episodes WHERE split = ?", query.split)
+    steps = sorted({*indexed, *run.curves.steps_of("time/eval" if query.split == "eval" else "time/step")})
     return {"groups": groups, "steps": steps, "sources": _sources(index), **paging(query.start + len(groups), total)}
 
 
-async def task_page(run: ViewedRun, query: Query) -> Row:
+async def task_page(run: ViewedRun, index: EpisodeTable, query: Query) -> Row:
     where, values = query.where()
     by_step = f"SELECT step, avg(reward) AS reward FROM episodes WHERE {where} AND reward NOTNULL GROUP BY step"
-    return await groups_page(run, query) | {"rewards": run.index.select(f"{by_step} ORDER BY step", *values)}
+    return await groups_page(run, index, query) | {"rewards": index.select(f"{by_step} ORDER BY step", *values)}
 
 
-async def conversations_page(run: ViewedRun, query: Query) -> Row:
+async def conversations_page(run: ViewedRun, index: EpisodeTable, query: Query) -> Row:
     """Whole episodes. `pieces` has the text of each token, by trace and node."""
-    index, (where, values) = run.index, query.where()
-    lines = index.column(f"SELECT line FROM episodes WHERE {where} ORDER BY slot, line", *values)
-    if not lines:
+    where, values = query.where()
+    offsets = index.column(f"SELECT offset FROM episodes WHERE {where} ORDER BY slot, offset", *values)
+    if not offsets:
         raise UsageError(f"{run.name} has no such episode; a resume may have set it aside")
     episodes = []
-    for line in lines[query.start : query.start + PAGE_SIZE]:
-        episode = index.episode(line)
+    for offset in offsets[query.start : query.start + PAGE_SIZE]:
+        episode = index.episode(offset)
         pieces = [
             [None if node.token_ids is None else run.vocabulary.pieces(node.token_ids.tolist()) for node in trace.nodes]
             for trace in episode.traces
         ]
-        episodes.append(index.facts(line) | {"record": episode, "pieces": pieces})
+        episodes.append(index.facts(offset) | {"record": episode, "pieces": pieces})
         await asyncio.sleep(0)
     page = {"episodes": episodes, "tokenizer_problem": run.vocabulary.problem}
-    return page | paging(query.start + len(episodes), len(lines))
+    return page | paging(query.start + len(episodes), len(offsets))
 
 
 def paging(end: int, total: int) -> Row:
     return {"total": total, "next": end if end < total else None, "page_size": PAGE_SIZE}
 
 
-def _sources(index: EpisodeIndex) -> list[str]:
+def _sources(index: EpisodeTable) -> list[str]:
     return index.column("SELECT DISTINCT source FROM episodes ORDER BY source")
 
 
-def preview(index: EpisodeIndex, line: int) -> Row:
+def preview(index: EpisodeTable, offset: int) -> Row:
     try:
-        episode = index.episode(line)
+        episode = index.episode(offset)
     except UsageError as error:
         return {"prompt": "", "reply": "", "error": str(error)}
     texts = {"prompt": _prompt(episode), "reply": episode.traces[-1].last_reply if episode.traces else ""}

@@ -49,12 +49,12 @@ def _eval_pairs(runs: list[ViewedRun]) -> list[tuple[Eval, Eval]]:
 async def _sample(run: ViewedRun, max_groups: int) -> Row:
     """The groups of episodes at even spaces from the run's first to its last."""
     key = "split, step, source, task, group_id"
-    groups = run.index.select(f"SELECT {key}, count(*) AS size FROM episodes GROUP BY {key} ORDER BY min(line)")
+    groups = run.index.select(f"SELECT {key}, count(*) AS size FROM episodes GROUP BY {key} ORDER BY min(offset)")
     chosen = groups
     if len(groups) > max_groups:
         ends = np.cumsum([group["size"] for group in groups])
         chosen = [groups[index] for index in np.unique(np.searchsorted(ends, np.linspace(1, ends[-1], max_groups)))]
-    pages = [await conversations_page(run, msgspec.convert(group, Query)) for group in chosen]
+    pages = [await conversations_page(run, run.index, msgspec.convert(group, Query)) for group in chosen]
     return {"run": run.name, "total": len(groups), "groups": pages}
 
 

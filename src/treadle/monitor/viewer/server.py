@@ -15,6 +15,7 @@ from treadle.core.errors import UsageError
 from treadle.monitor.records import Row
 from treadle.monitor.viewer import pages
 from treadle.monitor.viewer.comparison import Eval, Order, compare, evals_of
+from treadle.monitor.viewer.index import EpisodeTable
 from treadle.monitor.viewer.runs import Runs, ViewedRun
 
 STATIC = Path(__file__).with_name("static")
@@ -34,9 +35,9 @@ _HEADERS = {
 }
 _LOCAL_NAMES = ("127.0.0.1", "localhost", "::1")
 _PATIENCE = 0.2
-"""Seconds after which a poll or the list of episodes goes by what is indexed so far. Other pages wait for all."""
+"""Seconds after which a poll or the list of episodes goes by what is indexed so far. Other pages are whole."""
 
-_Page = Callable[[ViewedRun, pages.Query], Awaitable[Row]]
+_Page = Callable[[ViewedRun, EpisodeTable, pages.Query], Awaitable[Row]]
 
 
 @asynccontextmanager
@@ -102,8 +103,8 @@ async def _curves(runs: Runs, request: web.Request) -> web.Response:
 async def _page(runs: Runs, page: _Page, patience: float | None, request: web.Request) -> web.Response:
     run = runs.named(request.query.get("run", ""))
     query = msgspec.convert(dict(request.query), pages.Query, strict=False)
-    await run.index.catch_up(patience)
-    return _json(await page(run, query))
+    async with run.index.covering(None if query.line else query.step, patience) as index:
+        return _json(await page(run, index, query))
 
 
 async def _evals(runs: Runs, request: web.Request) -> web.Response:

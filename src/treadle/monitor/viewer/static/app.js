@@ -45,7 +45,7 @@ function context() {
 function revision({ route, watched }) {
   // A written episode never changes, unless a resume takes it away.
   if (route.view === "episode") return JSON.stringify(watched.map((run) => run.restarts));
-  // Only the list of episodes is drawn before its run has been read to the end.
+  // Only the list of episodes grows while its run is being read.
   const progress = route.view === "episodes" && watched.map((run) => run.progress);
   return JSON.stringify([runs.length, progress, watched.map((run) => run.revision)]);
 }

@@ -20,6 +20,11 @@ export function place({ split, step, source, task }) {
   return `${split} step ${step} · ${source} · task ${task}`;
 }
 
+/** A line's number is known once the file has been read up to it. */
+export function placeInFile({ line, offset }) {
+  return line ? `line ${line}` : `byte ${offset}`;
+}
+
 export function json(value) {
   return JSON.stringify(value, null, 2);
 }

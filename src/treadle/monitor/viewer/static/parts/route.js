@@ -41,5 +41,5 @@ export const to = {
     task,
     group_id,
   }),
-  episode: (run, { line }) => ({ view: "episode", run, line }),
+  episode: (run, { step, offset }) => ({ view: "episode", run, step, offset }),
 };

@@ -3,7 +3,7 @@
 import { crumbs, pager } from "../parts/controls.js";
 import { sideBySide, singleEpisode } from "../parts/conversation.js";
 import { el } from "../parts/dom.js";
-import { place } from "../parts/format.js";
+import { place, placeInFile } from "../parts/format.js";
 import { change, link, to } from "../parts/route.js";
 import { colouring, legend, modeButtons } from "../parts/tokens.js";
 
@@ -13,7 +13,7 @@ export async function groupView({ route, get }) {
   const [first] = page.episodes;
   return {
     title: place(first),
-    key: JSON.stringify(page.episodes.map(({ line, record }) => [line, record.traces[0]?.timing])),
+    key: JSON.stringify(page.episodes.map(({ offset, record }) => [offset, record.traces[0]?.timing])),
     controls: controls(route, first, colours, `${first.source} · task ${first.task}`),
     content: [sideBySide(route.run, page, colours), pager(page, "episode")],
   };
@@ -26,7 +26,7 @@ export async function episodeView({ route, get }) {
   const group = link(to.group(route.run, episode), `${episode.source} · task ${episode.task}`);
   return {
     title: place(episode),
-    controls: controls(route, episode, colours, group, `line ${episode.line} of traces.jsonl`),
+    controls: controls(route, episode, colours, group, `${placeInFile(episode)} of traces.jsonl`),
     content: singleEpisode(route.run, episode, colours),
   };
 }

@@ -3,6 +3,7 @@
 import { excerpt, outcome, rewardText, STATUS_NAMES, statusBadge } from "../parts/badges.js";
 import { anyOf, choice, field, ORDERS, pager } from "../parts/controls.js";
 import { el, notice, table } from "../parts/dom.js";
+import { placeInFile } from "../parts/format.js";
 import { link, to } from "../parts/route.js";
 
 export async function episodesView({ route, runs, get }) {
@@ -30,7 +31,7 @@ export async function episodesView({ route, runs, get }) {
     choice("Order", "order", ORDERS),
   );
   const row = (episode) => [
-    link(to.episode(run, episode), `line ${episode.line}`),
+    link(to.episode(run, episode), placeInFile(episode)),
     link(to.step(run, episode), `${episode.split} ${episode.step}`),
     link(to.task(run, episode), `${episode.source} · ${episode.task}`),
     statusBadge(episode.status),
