@@ -1,6 +1,10 @@
+import re
+
 import pytest
+from rich.console import Console
 
 from treadle.monitor.activity import report_activity
+from treadle.monitor.board import Board
 from treadle.monitor.directory import RunDirectory
 from treadle.monitor.progress import Progress
 from treadle.monitor.records import JsonlWriter
@@ -47,6 +51,22 @@ def test_without_a_terminal_there_are_plain_lines(show):
         "eval at step 1: loss 0.250",
     ]
     assert "\x1b" not in shown
+
+
+def test_a_step_with_no_update_shows_the_entropy_of_its_samples(show):
+    idle = {**STEP, "reward/mean": 1, "tokens/computed": 0}
+    shown = show([{"step": 1, **idle}, {"step": 2, **idle, "trainer/entropy": 0}], terminal=False).splitlines()
+    assert "entropy 1.000" in shown[1]
+    assert "entropy     -" in shown[2]
+
+
+def test_a_row_of_the_panel_stays_on_one_line_at_80_columns():
+    board = Board("run", 200)
+    for step in range(101, 141):
+        board.add({"step": step, "train/reverse-words/reward": step / 200})
+    console = Console(width=80, record=True)
+    console.print(board)
+    assert re.search(r"train +reverse-words reward +0\.700 +▁[▁-█]+█ +\+0\.\d+ since step \d+", console.export_text())
 
 
 @pytest.mark.parametrize("terminal", [True, False])

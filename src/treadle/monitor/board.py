@@ -5,7 +5,7 @@ import time
 from collections import deque
 from statistics import fmean
 
-from rich.console import Group, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.panel import Panel
 from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
@@ -16,6 +16,8 @@ from treadle.monitor.text import duration, one_line
 
 _BLOCKS = "▁▂▃▄▅▆▇█"
 _TREND_POINTS = 30
+_OTHER_COLUMNS_WIDTH = 46
+"""The border, the gaps, and a row's kind, latest value and change."""
 _SOURCE_REWARD = re.compile(r"(train|eval)/((?:(?!/agent/).)+)/reward")
 _LEDGER = ("trained", "filtered", "failed", "stale", "in_flight")
 _WAITS = {"saving": "saving", "eval": "evaluating", "start-up": "starting"}
@@ -49,15 +51,15 @@ class Board:
             if value is not None:
                 self._trends.setdefault(key, deque(maxlen=_TREND_POINTS)).append((row["step"], value))
 
-    def __rich__(self) -> RenderableType:
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         parts: list[RenderableType] = [self._bar(), Text(self._pace(), "dim")]
         if self._trends:
-            parts += ["", self._curves()]
+            parts += ["", self._curves(options.max_width)]
         if "ledger/dispatched" in self._latest:
             counts = (f"{self._latest[f'ledger/{name}']:,} {name.replace('_', ' ')}" for name in _LEDGER)
             parts += ["", Text(f"episodes: {', '.join(counts)}")]
         parts += [Text(one_line(text, 400), "yellow", no_wrap=True, overflow="ellipsis") for text in self.warnings]
-        return Panel(
+        yield Panel(
             Group(*parts), title=Text(one_line(self._title, 200), "bold"), title_align="left", border_style="dim"
         )
 
@@ -77,9 +79,12 @@ class Board:
             words += [f"{duration(each)} a step", f"{duration(each * (self._max_steps - self._latest['step']))} left"]
         return ", ".join([*words, _WAITS.get(self.activity, f"waiting for the {one_line(self.activity, 20)}")])
 
-    def _curves(self) -> Table:
+    def _curves(self, width: int) -> Table:
+        """On a narrow terminal a trend loses its oldest points. Rich would cut off the newest."""
+        room = max(5, width - _OTHER_COLUMNS_WIDTH - max(len(one_line(name, 40)) for _, name in self._trends))
         table = Table.grid(Column(style="dim"), Column(), Column(justify="right"), Column(), Column(), padding=(0, 2))
-        for (kind, name), points in sorted(self._trends.items(), key=lambda item: item[0][0] != "train"):
+        for (kind, name), kept in sorted(self._trends.items(), key=lambda item: item[0][0] != "train"):
+            points = list(kept)[-room:]
             values = [value for _, value in points]
             change = f"{values[-1] - values[0]:+.3f} since step {points[0][0]}" if len(values) > 1 else ""
             latest, trend = Text(f"{values[-1]:.3f}", "bold"), Text(_sparkline(values), "cyan", no_wrap=True)

@@ -9,7 +9,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from treadle.monitor.activity import read_activity
+from treadle.monitor.activity import read_activity, report_activity
 from treadle.monitor.board import Board, headline_values
 from treadle.monitor.directory import RunDirectory
 from treadle.monitor.records import Row, RowFollower, read_rows
@@ -33,6 +33,7 @@ class Progress:
         if self._console.is_terminal:
             for row in read_rows(self._run.metrics):
                 self._board.add(row)
+            report_activity(self._run, "start-up")  # A resumed run's file says what it last did before it stopped.
             self._live.start()
         return self
 
@@ -72,7 +73,8 @@ class Progress:
         if "reward/mean" not in row:
             score = f"loss {_number(row['trainer/loss'])}"
         else:
-            entropy = row["trainer/entropy"] if row["tokens/computed"] else None
+            # With no token trained it is an estimate from the samples, or 0 if there were none.
+            entropy = row["trainer/entropy"] if row["tokens/computed"] else row["trainer/entropy"] or None
             score = f"reward {_number(row['reward/mean'])}  entropy {_number(entropy)}"
         return (
             f"step {row['step']:>{len(str(self._max_steps))}}/{self._max_steps}  {score}  "
