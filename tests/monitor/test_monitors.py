@@ -85,7 +85,7 @@ def test_wandb_gets_metrics_and_sample_tables(run, tmp_path, monkeypatch):
     assert shown == ["assistant: <b>step 2 slot 0</b>", "assistant: <b>step 2 slot 1</b>"]
 
 
-def test_a_failing_or_stuck_monitor_stops_neither_the_run_nor_other_monitors(run):
+def test_a_failing_or_stuck_monitor_stops_neither_the_run_nor_other_monitors(run, caplog):
     seen, release = [], threading.Event()
 
     class Exits(td.Monitor):
@@ -99,7 +99,7 @@ def test_a_failing_or_stuck_monitor_stops_neither_the_run_nor_other_monitors(run
     class Flaky(td.Monitor):
         def log_metrics(self, step, metrics):
             if step < 3:
-                raise ConnectionError("down")
+                raise ConnectionError("down \x1b[2J")
             seen.append((step, metrics))
 
     play(run, {"a": {"id": Exits}, "b": {"id": Stuck, "finish_timeout": 0.1}, "c": {"id": Flaky}}, {1: 0, 2: 0, 3: 1})
@@ -109,6 +109,7 @@ def test_a_failing_or_stuck_monitor_stops_neither_the_run_nor_other_monitors(run
     assert "no account" in first
     assert "finish_timeout" in second
     assert "ConnectionError: down" in third
+    assert any("down \\x1b[2J" in message for message in caplog.messages)
 
 
 def test_a_bare_flag_turns_a_monitor_on_and_none_turns_it_off():

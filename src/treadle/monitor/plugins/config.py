@@ -43,7 +43,9 @@ def _name_plugins(tables: Any) -> Any:
     """A table's name is its id unless it has one, and a bare `--monitors.wandb` is an empty table."""
     if not isinstance(tables, dict):
         return tables
-    filled = {name: {} if table is True else None if table is False else table for name, table in tables.items()}
+    filled: dict[str, Any] = {
+        name: {} if table is True else None if table is False else table for name, table in tables.items()
+    }
     return {name: {"id": name, **table} if isinstance(table, dict) else table for name, table in filled.items()}
 
 

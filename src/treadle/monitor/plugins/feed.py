@@ -14,6 +14,7 @@ from treadle.monitor.plugins.base import Monitor
 from treadle.monitor.plugins.config import MONITORS, MonitorConfig
 from treadle.monitor.records import JsonlWriter, LineFollower, Row, RowFollower, decode_episode
 from treadle.monitor.run import Run
+from treadle.monitor.text import printable
 
 _POLL_SECONDS = 0.5
 
@@ -92,7 +93,7 @@ class _Feed:
 
     def _warn(self, problem: str) -> None:
         warning = f"the monitor {self._name} {problem}. The run goes on, and its directory has every metric"
-        log.warning("%s", warning)
+        log.warning("%s", printable(warning))
         with JsonlWriter(self._run.monitor_warnings) as writer:
             writer.append({"warnings": [warning]})
 
