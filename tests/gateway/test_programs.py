@@ -161,3 +161,10 @@ async def test_each_turn_of_the_users_runs_the_program_again_in_the_same_folder(
     assert (trace.error, trace.replies) == (None, ["0;", "0;again;"])
     assert [len(branch) for branch in trace.branches] == [2, 2]
     assert not Path("log").exists()
+
+
+async def test_a_script_can_be_the_command_itself(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("agent").write_text(f"#!/usr/bin/env python3{ASK}ask(input())")
+    trace = await play_trace(Echo, agent=running("./agent"))
+    assert (trace.error, trace.replies) == (None, ["0"])

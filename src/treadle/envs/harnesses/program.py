@@ -71,15 +71,24 @@ def _as_input(turn: list[Message]) -> str:
 
 
 async def _with_files_copied(command: list[str], runtime: Runtime) -> list[str]:
-    """Copies in each file, such as the script, that an argument names and that the runtime cannot see."""
+    """Copies in each file, such as the script, that the command names and that the runtime cannot see."""
     words = list(command)
-    for index, word in enumerate(command[1:], 1):
+    for index, word in enumerate(command):
         if len(word.encode()) > _LONGEST_PATH or not (path := Path(word)).is_file():
+            continue
+        if index == 0 and not ("/" in word and _is_script(path)):  # An interpreter is no use without its library.
             continue
         if (await runtime.run(["test", "-e", word])).status != 0:
             words[index] = f".program/{index}/{path.name}"
             await runtime.put(words[index], path.read_bytes())
+            if index == 0:
+                await runtime.run(["chmod", "+x", words[0]])
     return words
+
+
+def _is_script(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) == b"#!"
 
 
 async def _unless(stop: asyncio.Event, run: Coroutine[Any, Any, Completed]) -> Completed | None:
