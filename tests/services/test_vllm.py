@@ -12,15 +12,17 @@ from types import SimpleNamespace
 import pytest
 
 import treadle as td
+from tests.support import vision
 from tests.support.training import run_table, source
 from tests.support.vllm_behaviour import *  # noqa: F403
-from tests.support.vllm_behaviour import make_models
+from tests.support.vllm_behaviour import live, make_models
+from tests.support.vllm_images import check_images, check_low_detail_is_refused
 from tests.support.waiting import wait_until
 from treadle.core.processes import Child
 from treadle.inference.config import InferenceConfig
 from treadle.inference.vllm_command import vllm_command, vllm_environment
 
-PYTHON = shutil.which(Path(__file__).parents[2] / ".venv-peers/vllm/bin/python") or (
+PYTHON = shutil.which(str(Path(__file__).parents[2] / ".venv-peers/vllm/bin/python")) or (
     sys.executable if find_spec("vllm") else None
 )
 SMALL = {"enforce-eager": True, "max-model-len": 2048}
@@ -76,6 +78,18 @@ def vllm(models):
 def tied_vllm(models):
     with real_vllm(models.tied) as server:
         yield server
+
+
+async def test_images_go_among_exact_ids(tmp_path, monkeypatch):
+    monkeypatch.setitem(vision._TEXT, "head_dim", 32)
+    monkeypatch.setitem(vision._SIGLIP, "hidden_size", 64)
+    folder = vision.tiny_vision_folder(tmp_path, "idefics3")
+    (folder / "processor_config.json").write_text('{"processor_class": "Idefics3Processor", "image_seq_len": 4}')
+    with real_vllm(folder) as server:
+        async with live(server) as engine:
+            await engine.wait_ready(60)
+            await check_images(engine, folder)
+            await check_low_detail_is_refused(engine, folder)
 
 
 def test_the_tied_smollm2_trains_with_matching_logprobs_after_each_update(tmp_path, monkeypatch):

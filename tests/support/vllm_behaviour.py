@@ -25,12 +25,25 @@ PROMPT = np.random.default_rng(0).integers(5, 200, 300, np.int32)
 
 
 def make_models(folder):
-    """They never end a reply by themselves. vLLM's CPU attention has no heads smaller than 32."""
+    """vLLM's CPU attention has no heads smaller than 32."""
 
     def model(name, seed, tied=False):
-        return tiny_model_folder(folder / name, seed=seed, head_dim=32, tie_word_embeddings=tied, eos_token_id=None)
+        saved = tiny_model_folder(folder / name, seed=seed, head_dim=32, tie_word_embeddings=tied)
+        return saved if tied else _never_ending(saved)
 
     return SimpleNamespace(base=model("a", 0), new=model("a", 1), tied=model("b", 0, True), retied=model("b", 1, True))
+
+
+@torch.no_grad()
+def _never_ending(folder):
+    """The first hidden unit becomes positive everywhere, and weighs heavily against the end token."""
+    model = plain_model(folder)
+    model.model.embed_tokens.weight[:, 0] = 0.5
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight[0] = layer.mlp.down_proj.weight[0] = 0
+    model.lm_head.weight[model.config.eos_token_id, 0] = -500
+    model.save_pretrained(folder)
+    return folder
 
 
 def make_adapter(base, folder, seed):

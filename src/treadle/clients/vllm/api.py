@@ -8,11 +8,13 @@ import numpy as np
 
 from treadle.clients.config import ClientConfig
 from treadle.clients.errors import FatalModelError, ModelError
-from treadle.clients.http import Peer, base_url_of, open_session, read_key
+from treadle.clients.http import Peer, base_url_of, read_key
 from treadle.core.codec import Floats
 
 T = TypeVar("T")
 
+_IDLE_SECONDS = 2
+"""vLLM closes a connection that idles for 5, and a request that crosses with that is lost."""
 _NOT_FINITE = -9999.0
 """What vLLM sends in place of NaN and minus infinity."""
 
@@ -67,9 +69,9 @@ class Connection:
     def __init__(self, config: ClientConfig, model: str, socket: str | None = None) -> None:
         self.url = base_url_of(config, model).removesuffix("/v1")
         key = read_key(config)
-        self._session = (
-            aiohttp.ClientSession(connector=aiohttp.UnixConnector(socket, limit=0)) if socket else open_session()
-        )
+        pool: dict[str, Any] = {"limit": 0, "keepalive_timeout": _IDLE_SECONDS}
+        connector = aiohttp.UnixConnector(socket, **pool) if socket else aiohttp.TCPConnector(**pool)
+        self._session = aiohttp.ClientSession(connector=connector)
         self._peer = Peer(self._session, self.url, config, key, "application/json")
 
     async def close(self) -> None:
