@@ -77,7 +77,24 @@ def test_the_forward_pass_is_that_of_tree_attention(monkeypatch):
     tree, generator = forest(1, 100), torch.Generator().manual_seed(0)
     states = [torch.randn(1, heads, len(tree[0]), 16, generator=generator) for heads in (4, 2, 2)]
     layer = AttentionLayer(0, 0.5, 40, 2.0)
-    torch.testing.assert_close(FlexTreeAttention(*tree)(layer, *states), TreeAttention(*tree)(layer, *states))
+    with torch.no_grad():
+        torch.testing.assert_close(FlexTreeAttention(*tree)(layer, *states), TreeAttention(*tree)(layer, *states))
+
+
+def test_the_kernel_is_not_compiled_again_for_a_full_block_or_a_frozen_projection(monkeypatch):
+    variants = set()
+
+    def kernel(*states, **_):
+        variants.update((each.stride(), each.requires_grad) for each in states)
+        return states[0]
+
+    monkeypatch.setattr(flex, "_kernel", lambda: kernel)
+    for length in (200, 2 * BLOCK):
+        # As a model makes them. With one head they count as contiguous, whatever that dimension's stride.
+        states = [torch.zeros(1, length, 1, 16, requires_grad=needs).transpose(1, 2) for needs in (True, False, True)]
+        attend = FlexTreeAttention(torch.arange(length), torch.full((length,), length))
+        attend(AttentionLayer(0, 1, None, None), *states)
+    assert len(variants) == 1
 
 
 def test_the_start_up_check_finds_a_kernel_that_is_wrong_only_in_its_gradient(tmp_path):

@@ -28,10 +28,17 @@ class FlexTreeAttention:
         if layer.sliding_window not in self._masks:
             self._masks[layer.sliding_window] = tree_block_mask(self._depths, self._subtree_end, layer.sliding_window)
         mask, length = self._masks[layer.sliding_window], query.shape[2]
-        padded = (pad(states, (0, 0, 0, mask.shape[-1] - length)).contiguous() for states in (query, key, value))
+        padded = (_padded(states, mask.shape[-1]) for states in (query, key, value))
         cap = _soft_cap(layer.softcap) if layer.softcap else None
         output: Tensor = _kernel()(*padded, score_mod=cap, block_mask=mask, scale=layer.scaling, enable_gqa=True)
         return output[:, :, :length].transpose(1, 2)
+
+
+def _padded(states: Tensor, size: int) -> Tensor:
+    """Always with the same layout and need for a gradient: each variant is compiled apart, and torch allows only 8."""
+    _, heads, length, width = states.shape
+    padded = torch.cat([states, states.new_zeros(1, heads, size - length, width)], dim=2)
+    return padded.requires_grad_(torch.is_grad_enabled())
 
 
 def tree_block_mask(depths: Tensor, subtree_end: Tensor, window: int | None) -> BlockMask:
