@@ -70,10 +70,11 @@ def test_a_chosen_port_that_is_taken_is_named(tiny_llama, tmp_path):
         assert f"port {port}" in treadle("rl", "@", config, "-o", tmp_path / "run", status=2).stderr
 
 
-def test_a_model_that_cannot_load_is_one_message(tmp_path):
+def test_a_model_that_cannot_load_is_one_message_and_leaves_the_folder_free(tmp_path):
     (tmp_path / "empty").mkdir()
     failed = treadle("rl", "@", run_file(tmp_path, tmp_path / "empty"), "-o", tmp_path / "run", status=2)
     assert str(tmp_path / "empty") in failed.stderr
+    treadle("rl", "@", tmp_path / "run.toml", "-o", tmp_path / "run", "--dry-run")
 
 
 def test_every_task_is_used_once_in_an_epoch_across_two_kills(tiny_llama, tmp_path):

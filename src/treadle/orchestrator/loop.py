@@ -50,8 +50,11 @@ async def orchestrate(setup: Setup, run: RunDirectory, checkpoint: Path | None) 
         outcome = {"status": "failed", "failure": message}
         raise
     finally:
-        summary = orchestrator.summary() if orchestrator else Totals(episode_tokens=0).summary()
-        run.write_summary(outcome | summary)
+        # Stopped while it waited for the others, as when the model cannot load, it leaves the directory free.
+        if orchestrator or "failure" in outcome:
+            run.write_summary(
+                outcome | (orchestrator.summary() if orchestrator else Totals(episode_tokens=0).summary())
+            )
 
 
 class Orchestrator:
