@@ -176,6 +176,23 @@ async def test_one_episode_that_goes_wrong_is_failed_and_the_rest_still_run(faul
     assert (tmp_path / "note").read_text() == "torn down"
 
 
+@pytest.mark.parametrize("game", ["unjudged", "unjudged-group"])
+async def test_a_classic_reward_that_raises_fails_only_its_own_episode(game, tmp_path, monkeypatch):
+    monkeypatch.setenv("VF_LOG_LEVEL", "CRITICAL")
+    run = await td.evaluate(None, reply, legacy=legacy(game=game), output_dir=tmp_path)
+    failed, *others = sorted(run.episodes, key=lambda episode: episode.task_idx)
+    assert failed.reward is None and "the judge is down" in failed.failure.message
+    assert "in unjudged" in failed.failure.traceback
+    assert [episode.failure for episode in others] == [None, None]
+
+
+async def test_a_classic_reward_that_raises_can_count_as_zero(tmp_path):
+    run = await td.evaluate(
+        None, reply, legacy=legacy(game="unjudged") | {"on_reward_error": "zero"}, output_dir=tmp_path
+    )
+    assert {e.task_idx: e.traces[0].metrics["unjudged"] for e in run.episodes if not e.failure} == {0: 0, 1: 1, 2: 1}
+
+
 async def test_a_refused_key_stops_the_run(tmp_path):
     with (
         scripted_server_thread(lambda _: error_response(401, "bad key")) as server,

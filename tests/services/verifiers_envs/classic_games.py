@@ -24,6 +24,16 @@ def shortest(completions) -> list[float]:
     return [float(size == min(sizes)) for size in sizes]
 
 
+def unjudged(answer):
+    if answer == "2":
+        raise ConnectionError("the judge is down")
+    return 1.0
+
+
+def unjudged_group(answers) -> list[float]:
+    return [unjudged(answer) for answer in answers]
+
+
 def double(n: int) -> int:
     """Doubles a number.
 
@@ -70,7 +80,8 @@ def load_environment(game="single", fault=None, note=None):
     def doubts(state):
         return state.get("doubts", 0)
 
-    funcs = [exact, length, seq_len, doubts, *([shortest] if game == "group" else [])]
+    extra = {"group": [shortest], "unjudged": [unjudged], "unjudged-group": [unjudged_group]}
+    funcs = [exact, length, seq_len, doubts, *extra.get(game, [])]
     rubric = (Ranked if game == "ranked" else vf.Rubric)(funcs=funcs, weights=[1, 0.3, 0, 0.1, 2][: len(funcs)])
     common = {"dataset": rows(10), "eval_dataset": rows(1), "system_prompt": "Be brief.", "rubric": rubric}
     if game == "multi":
