@@ -3,14 +3,15 @@ BIN := .venv/bin
 
 .PHONY: install quickstart test test-services lint
 
-install: .venv/.installed
+install: .venv/.installed-dev
 
-.venv/.installed: pyproject.toml constraints.txt
+.venv/.installed-%: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$*]'
 	touch $@
 
-quickstart: install
+# It needs only the train extra, which installs in a fraction of the time.
+quickstart: .venv/.installed-train
 	$(BIN)/treadle rl @ examples/quickstart.toml $(ARGS)
 
 # One thread for each test process: tiny models gain nothing from more, and the tests run two at a time.
