@@ -128,5 +128,6 @@ async def test_shapes_pays_for_naming_what_it_drew():
     right = await play_trace(Shapes, looks)
     wordy = await play_trace(Shapes, lambda messages: f"It is a {looks(messages)}")
     everything = await play_trace(Shapes, lambda _: " ".join([*COLOURS, *SHAPES]))
-    assert [trace.reward for trace in (right, wordy, everything)] == pytest.approx([1, 4 / 7, 4 / 11])
+    half = await play_trace(Shapes, lambda messages: looks(messages).split()[0])
+    assert [trace.reward for trace in (right, wordy, everything, half)] == pytest.approx([1, 2 / 5, 0, 0])
     assert [trace.metrics["names_both"] for trace in (right, wordy, everything)] == [1, 1, 0]

@@ -24,10 +24,9 @@ class Shapes(Generated):
         return Task(prompt=[{"role": "user", "content": content}], answer=f"{colour} {shape}")
 
     @reward
-    def word_overlap(self, task: Task, trace: Trace) -> float:
-        """The F1 of the reply's words against the answer's two, so listing every colour does not pay."""
-        said, wanted = _words(trace.last_reply), _words(task.answer)
-        return 2 * len(set(said) & set(wanted)) / (len(said) + len(wanted))
+    def right_and_brief(self, task: Task, trace: Trace) -> float:
+        """Half an answer earns nothing, or a model learns to name the colour and stop."""
+        return 2 / len(_words(trace.last_reply)) if self.names_both(task, trace) else 0.0
 
     @metric
     def names_both(self, task: Task, trace: Trace) -> float:
