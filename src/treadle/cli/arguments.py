@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
-from treadle.core.config import BareFlag, Config, FlagText, Table, alternatives
+from treadle.core.config import BareFlag, Config, FlagText, Table, alternatives, is_block
 from treadle.core.config_files import merge, read_toml
 from treadle.core.errors import UsageError
 
@@ -151,7 +151,7 @@ def _declared_types(config_class: type[Config], dotted: str) -> list[Any] | None
         if part.isdecimal() and get_origin(kinds[0]) is list:
             kinds = alternatives(get_args(kinds[0])[0])
             continue
-        owners = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Config)]
+        owners = [kind for kind in kinds if is_block(kind)]
         declared = next((owner.model_fields[part] for owner in owners if part in owner.model_fields), None)
         if declared is None:
             return None

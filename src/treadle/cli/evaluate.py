@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.cli.arguments import Invocation, parse_command, set_key
+from treadle.cli.function_models import NOT_UNDER_SERVER, import_function, names_function
 from treadle.core.config import Table, to_table, validate
 from treadle.core.config_files import dump_toml, merge, read_toml
 from treadle.core.errors import UsageError, require_extra
-from treadle.core.plugins import id_of, import_object, refuse_during_import, require_importable
+from treadle.core.plugins import id_of, refuse_during_import, require_importable
 from treadle.envs.config import env_name
 from treadle.evals.config import EvalConfig
 
@@ -93,11 +94,11 @@ def _prepare(config: EvalConfig, invocation: Invocation, function: "ModelFunctio
     from treadle.inference.local import local_engine
 
     has_endpoint = config.client.base_url is not None
-    if function is None and not has_endpoint and ":" in config.model and not Path(config.model).exists():
+    if function is None and not has_endpoint and names_function(config.model):
         function = import_function(config.model)
     if config.server:
         if function is not None:
-            raise UsageError("a model that is a function lives in this process, so it cannot be used with --server")
+            raise UsageError(NOT_UNDER_SERVER)
         require_importable(to_table(config.env))
     if function is None and not has_endpoint:
         require_extra("train", "torch", "running a model without --client.base-url")
@@ -116,16 +117,6 @@ def _directory(config: EvalConfig, invocation: Invocation) -> "RunDirectory":
         return RunDirectory.open(invocation.resume)
     label = f"eval-{Path(env_name(config.env)).name}-{Path(config.model).name}"
     return RunDirectory.create(invocation.output, label)
-
-
-def import_function(model: str) -> "ModelFunction":
-    try:
-        function: ModelFunction = import_object(model)
-    except UsageError as error:
-        raise UsageError(f"--model: {error}. If {model} is served by an endpoint, give --client.base-url") from None
-    if not callable(function):
-        raise UsageError(f"--model: {model} is not a function")
-    return function
 
 
 def _keyword_table(config: dict[str, Any]) -> Table:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from treadle.cli.arguments import parse_command
-from treadle.cli.evaluate import import_function
+from treadle.cli.function_models import NOT_UNDER_SERVER, import_function, names_function
 from treadle.core.config import to_table, validate
 from treadle.core.config_files import dump_toml
 from treadle.core.errors import UsageError, require_extra
@@ -62,11 +62,11 @@ def _functions(config: GepaConfig) -> "dict[str, ModelFunction]":
         return {}
     reflects_here = config.reflection.client.base_url is None
     models = {config.model, *([config.reflection.model] if config.reflection.model and reflects_here else [])}
-    functions = {name: import_function(name) for name in models if ":" in name and not Path(name).exists()}
+    functions = {name: import_function(name) for name in models if names_function(name)}
     for name in models - {config.model, *functions}:
         raise UsageError(f"--reflection.model: say where {name} is served, with --reflection.client.base-url")
     if config.server and config.model in functions:
-        raise UsageError("a model that is a function lives in this process, so it cannot be used with --server")
+        raise UsageError(NOT_UNDER_SERVER)
     return functions
 
 

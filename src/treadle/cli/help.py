@@ -15,7 +15,7 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import BeforeValidator
 from pydantic.fields import FieldInfo
 
-from treadle.core.config import Config, Location, Table, alternatives, flag_name
+from treadle.core.config import Config, Location, Table, alternatives, flag_name, is_block
 from treadle.core.errors import UsageError
 from treadle.core.plugins import PluginKind
 from treadle.envs.config import AgentConfig, EnvConfig, config_class_of
@@ -67,12 +67,12 @@ def _describe(config_class: type[Config], table: Any, at: Location, preset: Any 
         value = table.get(name) if isinstance(table, dict) else None
         kinds = [kind for kind in alternatives(field.annotation) if kind is not NoneType]
         location: Location = (*at, name)
-        if get_origin(kinds[0]) is list and _is_config(item := alternatives(get_args(kinds[0])[0])[0]):
+        if get_origin(kinds[0]) is list and is_block(item := alternatives(get_args(kinds[0])[0])[0]):
             kinds, location = [item], (*location, 0)
             value = value[0] if isinstance(value, list) and value else None
-        if len(kinds) > 1 and all(map(_is_config, kinds)):
+        if len(kinds) > 1 and all(map(is_block, kinds)):
             yield from _merged(entry for kind in kinds for entry in _describe(kind, value, location))
-        elif _is_config(kinds[0]):
+        elif is_block(kinds[0]):
             yield from _describe(_typed(kinds[0], field, value), value, location, _preset_agent(field))
         else:
             default = getattr(preset, name, field.default)
@@ -106,10 +106,6 @@ def _typed(declared: type[Config], field: FieldInfo, block: Any) -> type[Config]
                 plugin_config: type[Config] = kind.load(block[kind.key]).Config
                 return plugin_config
     return declared
-
-
-def _is_config(kind: Any) -> bool:
-    return isinstance(kind, type) and issubclass(kind, Config)
 
 
 def _shape(kinds: list[Any]) -> str:

@@ -135,7 +135,7 @@ def alternatives(annotation: Any) -> list[Any]:
     return [annotation]
 
 
-def _is_block(kind: Any) -> bool:
+def is_block(kind: Any) -> bool:
     return isinstance(kind, type) and issubclass(kind, Config)
 
 
@@ -145,7 +145,7 @@ def _read_value(value: Any, annotation: Any) -> Any:
     origins = [get_origin(kind) or kind for kind in kinds]
     if isinstance(value, str) and value == "None" and (NoneType in kinds or Any in kinds):
         return None
-    if isinstance(value, BareFlag) and not any(kind in (bool, Any) or _is_block(kind) for kind in kinds):
+    if isinstance(value, BareFlag) and not any(kind in (bool, Any) or is_block(kind) for kind in kinds):
         return _NoValue()  # As true, it would pass for the number 1 or for text.
     if isinstance(value, FlagText):
         if str in kinds or any(get_origin(kind) is Literal and value in get_args(kind) for kind in kinds):

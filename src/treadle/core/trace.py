@@ -178,6 +178,11 @@ class Trace(msgspec.Struct, kw_only=True, eq=False):
         self.reward = None
 
 
+def reaches(reward: float, threshold: float) -> bool:
+    """Sees through rounding: weights of 0.7, 0.2 and 0.1 add up to just under 1."""
+    return reward >= threshold or math.isclose(reward, threshold)
+
+
 def _check_parent(node: Node, index: int) -> None:
     if node.parent is not None and not 0 <= node.parent < index:
         raise ValueError(f"node {index} has parent {node.parent}, which does not come before it")

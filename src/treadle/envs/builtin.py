@@ -1,13 +1,13 @@
 """The built-in envs. Each pairs with any taskset, and calls the agent that takes the task `agent`."""
 
 import asyncio
-import math
 from typing import TYPE_CHECKING
 
 from pydantic import Field
 
 from treadle.core.messages import transcript
 from treadle.core.task import Task, opening_messages
+from treadle.core.trace import reaches
 from treadle.envs.config import AgentConfig, SingleAgentConfig
 from treadle.envs.env import Env
 from treadle.envs.judges import JudgeError, marking_prompt, read_mark
@@ -39,8 +39,7 @@ class BestOfN(Env):
         if len(rewards) < len(attempts):
             return
         best = rewards.index(max(rewards))
-        # Weights of 0.7, 0.2 and 0.1 add up to just under 1.
-        passed = rewards[best] >= self.config.threshold or math.isclose(rewards[best], self.config.threshold)
+        passed = reaches(rewards[best], self.config.threshold)
         for index, attempt in enumerate(attempts):
             attempt.add_metric("best", index == best)
             attempt.add_metric("pass_at_n", passed)

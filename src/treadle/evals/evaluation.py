@@ -17,7 +17,7 @@ from treadle.envs.config import env_name
 from treadle.envs.runner import EnvRunner
 from treadle.evals.config import EvalConfig
 from treadle.evals.dispatch import Runner, run_requests
-from treadle.evals.plan import Plan, Slots
+from treadle.evals.plan import EvalPlan, Slots
 from treadle.evals.progress import Progress
 from treadle.evals.resume import keep_scored_episodes, require_same_settings, require_same_tasks
 from treadle.evals.statistics import Tally
@@ -69,7 +69,7 @@ class Evaluation:
     async def _complete(self, progress: Progress) -> None:
         async with AsyncExitStack() as stack:
             runner, info = await self._start_env(stack)
-            plan = Plan.of(self.config, info)
+            plan = EvalPlan.of(self.config, info)
             done = self._take_up(plan, progress.tally) if self.resume else {}
             missing = plan.episodes - progress.tally.episodes
             # The engine is by far the slowest to start, so it waits until nothing else can go wrong.
@@ -105,7 +105,7 @@ class Evaluation:
         log.info("Loading %s in the built-in engine", self.config.model)
         return await stack.enter_async_context(self.engine())
 
-    def _take_up(self, plan: Plan, tally: Tally) -> Slots:
+    def _take_up(self, plan: EvalPlan, tally: Tally) -> Slots:
         done = keep_scored_episodes(self.directory, plan)
         self.directory.summary.unlink(missing_ok=True)
         self.directory.metrics.unlink(missing_ok=True)
@@ -118,7 +118,7 @@ class Evaluation:
         client = self.config.client.model_copy(update={"base_url": base_url or self.config.client.base_url})
         return Policy(model=self.config.model, client=client, sampling=self.config.sampling)
 
-    def _requests_at_once(self, plan: Plan) -> int | None:
+    def _requests_at_once(self, plan: EvalPlan) -> int | None:
         bound, size = self.config.max_concurrent, plan.episodes_per_request
         if bound and size > bound:
             log.warning("-c is %d, but a group of %d is scored together; running one group at a time", bound, size)

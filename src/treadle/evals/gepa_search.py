@@ -28,7 +28,7 @@ from treadle.envs.prompts import system_prompt_of
 from treadle.evals.gepa_adapter import COMPONENT, Adapter, Handoff
 from treadle.evals.gepa_config import GepaConfig
 from treadle.evals.gepa_trials import Trials
-from treadle.evals.resume import loaded_tasks
+from treadle.evals.tasks import loaded_tasks
 from treadle.monitor.directory import RunDirectory
 from treadle.monitor.records import JsonlWriter, Row, replacing
 

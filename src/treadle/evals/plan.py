@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Plan:
+class EvalPlan:
     tasks: Sequence[int]
     num_rollouts: int
     group_scored: bool

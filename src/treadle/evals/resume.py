@@ -3,22 +3,17 @@
 import logging
 import re
 import tomllib
-from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import Iterator
 from fnmatch import fnmatchcase
-from functools import partial
 from typing import Any
 
 from treadle.core.config import Location, Table, flag_name
 from treadle.core.config_files import dump_toml, read_toml
 from treadle.core.errors import UsageError
 from treadle.core.task import task_hash
-from treadle.envs.config import TASKSETS, EnvConfig
-from treadle.envs.deadlines import Deadlines
-from treadle.envs.hooks import named_hook
-from treadle.envs.tasks import TaskSource
-from treadle.envs.watchdog import Watchdog
-from treadle.evals.plan import Plan, Slots
+from treadle.envs.config import EnvConfig
+from treadle.evals.plan import EvalPlan, Slots
+from treadle.evals.tasks import loaded_tasks
 from treadle.monitor.directory import RunDirectory
 from treadle.monitor.records import read_episodes, replacing
 
@@ -58,7 +53,7 @@ async def require_same_tasks(run: RunDirectory, env: EnvConfig) -> None:
                 )
 
 
-def keep_scored_episodes(run: RunDirectory, plan: Plan) -> Slots:
+def keep_scored_episodes(run: RunDirectory, plan: EvalPlan) -> Slots:
     """Leaves in traces.jsonl only the episodes that need no rerun, and returns them. Other lines are set aside."""
     planned = set(plan.tasks)
     done: dict[int, int] = {}
@@ -79,24 +74,6 @@ def keep_scored_episodes(run: RunDirectory, plan: Plan) -> Slots:
         done = {task_idx: slots for task_idx, slots in done.items() if slots.bit_count() == plan.num_rollouts}
     _keep_only(run, [task_idx in done for task_idx in task_of_line])
     return done
-
-
-@asynccontextmanager
-async def loaded_tasks(env: EnvConfig) -> AsyncIterator[TaskSource]:
-    async with AsyncExitStack() as stack:
-        watchdog = Watchdog()
-        watchdog.start()
-        stack.callback(watchdog.stop)
-        startup = Deadlines(watchdog, env.timeout.startup, "--env.timeout.startup")
-        try:
-            taskset = startup.call_sync("__init__", partial(TASKSETS.load(env.taskset.id), env.taskset))
-            if lifespan := named_hook(taskset, "lifespan"):
-                await stack.enter_async_context(startup.around(lifespan.name, lifespan.function))
-            yield startup.call_sync("load", partial(TaskSource, taskset, env.max_loaded_tasks))
-        except UsageError:
-            raise
-        except Exception as error:
-            raise UsageError(f"cannot load the tasks of {env.taskset.id}: {type(error).__name__}: {error}") from error
 
 
 def _keep_only(run: RunDirectory, keep: list[bool]) -> None:

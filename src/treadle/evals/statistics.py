@@ -6,7 +6,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 
 from treadle.core.episode import Episode
-from treadle.core.trace import Failure, Trace
+from treadle.core.trace import Failure, Trace, reaches
 from treadle.monitor.intervals import t_95
 from treadle.monitor.records import Row
 
@@ -127,8 +127,7 @@ class Tally:
         elif (reward := episode.reward) is not None:
             self._reward.add(reward)
             task.reward.add(reward)
-            # Weights of 0.7, 0.2 and 0.1 add up to just under 1.
-            task.passes += reward >= self._pass_threshold or math.isclose(reward, self._pass_threshold)
+            task.passes += reaches(reward, self._pass_threshold)
             self._truncated += any(trace.is_truncated for trace in episode.traces)
             for trace in episode.traces:
                 self._agents[trace.agent].add(trace)

@@ -11,7 +11,7 @@ _QUERY_SECONDS = 60
 
 
 @dataclass(frozen=True)
-class Seat:
+class Placement:
     node: int
     slots: range
     """Its GPUs, counted among those that the run has on the node. Without GPUs, a slot is one CPU process."""
@@ -19,9 +19,9 @@ class Seat:
 
 @dataclass(frozen=True)
 class Layout:
-    trainer: list[Seat]
+    trainer: list[Placement]
     """One for each of the trainer's nodes, with a slot for each rank."""
-    engines: list[Seat]
+    engines: list[Placement]
     """One for each replica that is a process of its own."""
     shares_weights: bool
     """The engine runs inside the trainer."""
@@ -29,11 +29,11 @@ class Layout:
 
     @property
     def ranks(self) -> int:
-        return sum(len(seat.slots) for seat in self.trainer)
+        return sum(len(place.slots) for place in self.trainer)
 
     @property
     def nodes(self) -> int:
-        return max(seat.node for seat in self.trainer + self.engines) + 1
+        return max(place.node for place in self.trainer + self.engines) + 1
 
 
 def visible_gpus() -> list[str]:
@@ -64,13 +64,13 @@ def make_layout(config: TrainingConfig, local_gpus: int = 0) -> Layout:
         uses_gpus = local_gpus > 0 and device in ("auto", "cuda")
         if uses_gpus:
             train, infer = _divide(local_gpus, train, infer, _replica_size(config))
-        return _seat(config, train or 1, infer or 0, per_node=(train or 1) + (infer or 0), uses_gpus=uses_gpus)
+        return _place(config, train or 1, infer or 0, per_node=(train or 1) + (infer or 0), uses_gpus=uses_gpus)
     uses_gpus = device != "cpu" and bool(train or infer or device.startswith("cuda"))
     if uses_gpus and _starts_engine(config) and not _can_share(config, train or 1):
         if infer == 0 and deployment.type == "kubernetes":
             raise UsageError("--deployment.num-infer-gpus is 0, but this run's engine is a pod, which needs its own")
         infer = _replica_size(config) if infer is None else infer
-    return _seat(config, train or 1, infer or 0, per_node=deployment.gpus_per_node, uses_gpus=uses_gpus)
+    return _place(config, train or 1, infer or 0, per_node=deployment.gpus_per_node, uses_gpus=uses_gpus)
 
 
 def _divide(available: int, train: int | None, infer: int | None, replica_size: int) -> tuple[int, int]:
@@ -86,23 +86,23 @@ def _divide(available: int, train: int | None, infer: int | None, replica_size: 
     return train, infer
 
 
-def _seat(config: TrainingConfig, ranks: int, infer: int, *, per_node: int, uses_gpus: bool) -> Layout:
+def _place(config: TrainingConfig, ranks: int, infer: int, *, per_node: int, uses_gpus: bool) -> Layout:
     """Nodes fill in order, the trainer first. No replica spans two."""
     starts = range(0, ranks, per_node)
-    trainer = [Seat(node, range(min(per_node, ranks - start))) for node, start in enumerate(starts)]
+    trainer = [Placement(node, range(min(per_node, ranks - start))) for node, start in enumerate(starts)]
     size = _replica_size(config)
     if infer % size or (infer and size > per_node):
         raise UsageError(
             f"--deployment.num-infer-gpus is {infer}, but each replica takes {size} GPUs, all on one node of {per_node}"
         )
     shares_weights = not infer and _can_share(config, ranks)
-    engines = [] if infer or shares_weights or not _starts_engine(config) else [Seat(0, range(size))]
+    engines = [] if infer or shares_weights or not _starts_engine(config) else [Placement(0, range(size))]
     if engines and uses_gpus and size > len(trainer[0].slots):
         raise UsageError(f"--inference.gpus-per-replica is {size}; give it as many in --deployment.num-infer-gpus")
     last = trainer[-1]
     for _ in range(infer // size):
         node, first = (last.node, last.slots.stop) if last.slots.stop + size <= per_node else (last.node + 1, 0)
-        engines.append(last := Seat(node, range(first, first + size)))
+        engines.append(last := Placement(node, range(first, first + size)))
     return Layout(trainer, engines, shares_weights, uses_gpus)
 
 

@@ -8,13 +8,13 @@ from treadle.core.config import Table, to_table
 from treadle.core.config_files import dump_toml, merge
 from treadle.core.errors import RunError, UsageError
 from treadle.launch.addresses import dns_name
+from treadle.launch.cluster_commands import call
 from treadle.launch.config import RunConfig, TrainingConfig
 from treadle.launch.gpus import Layout
 from treadle.launch.manifests import FILES, Manifests, object_name
 from treadle.launch.plan import HEAD, PLAN_FILE
 from treadle.launch.planner import Site, make_plan
 from treadle.launch.ports import Ports
-from treadle.launch.tools import call
 from treadle.monitor.directory import RunDirectory
 from treadle.orchestrator.config import TimeoutConfig
 

@@ -9,7 +9,7 @@ from treadle.core.config import Table, to_table
 from treadle.core.config_files import dump_toml
 from treadle.launch.addresses import EVERYWHERE, LOOPBACK, http_url, is_loopback
 from treadle.launch.config import RunConfig, TrainingConfig
-from treadle.launch.gpus import Layout, Seat
+from treadle.launch.gpus import Layout, Placement
 from treadle.launch.plan import HEAD, Plan, Process, Role
 from treadle.launch.ports import Ports
 from treadle.monitor.directory import file_name
@@ -87,41 +87,41 @@ class _Planner:
 
     def add_engines(self, config: RunConfig) -> list[str]:
         """Returns the arguments that make the trainer host the engine, if it does."""
-        site, seats = self.site, self.layout.engines
-        self._set_policy_url(config, site.ports.engine + len(seats))
+        site, places = self.site, self.layout.engines
+        self._set_policy_url(config, site.ports.engine + len(places))
         if self.layout.shares_weights:
             self.plan.shares_weights, self.plan.engine_urls = True, [self.plan.policy_url]
             return ["--engine-host", self.plan.policy_host, "--engine-port", str(site.ports.engine)]
         self.plan.engine_urls += [url.rstrip("/").removesuffix("/v1") for url in config.inference.base_urls]
-        for index, seat in enumerate(seats):
+        for index, place in enumerate(places):
             name, port = _numbered("inference", index), site.ports.engine + index
-            machine = name if site.isolates_servers else _node(seat)
+            machine = name if site.isolates_servers else _node(place)
             listens, host = (EVERYWHERE, site.host_of(machine)) if self._spans_machines else (LOOPBACK, LOOPBACK)
             self.plan.engine_urls.append(http_url(host, port))
-            process = self._add_seated("inference", name, seat, machine, port)
-            process.restarts = config.inference.max_restarts if len(seats) > 1 else 0
+            process = self._add_placed("inference", name, place, machine, port)
+            process.restarts = config.inference.max_restarts if len(places) > 1 else 0
             self._set_engine_command(process, config, listens, port)
         return []
 
     def add_trainer(self, config_file: str, engine_arguments: list[str]) -> None:
-        site, seats = self.site, self.layout.trainer
+        site, places = self.site, self.layout.trainer
         arguments = ["trainer", "@", config_file, "--port", str(site.ports.trainer), *engine_arguments]
         arguments += ["--latest-checkpoint-of", str(site.run_dir)]
-        for seat in seats:
-            hosts_rendezvous = seat.node == 0 and len(seats) > 1
+        for place in places:
+            hosts_rendezvous = place.node == 0 and len(places) > 1
             port = site.ports.engine if engine_arguments else site.ports.rendezvous if hosts_rendezvous else None
-            process = self._add_seated("trainer", _numbered("trainer", seat.node), seat, _node(seat), port)
+            process = self._add_placed("trainer", _numbered("trainer", place.node), place, _node(place), port)
             process.command = site.treadle(*arguments)
             if self.layout.ranks > 1:
                 process.command[1:1] = [
-                    *("-m", "torch.distributed.run", f"--nnodes={len(seats)}", f"--node-rank={seat.node}"),
-                    f"--nproc-per-node={len(seat.slots)}",
-                    f"--master-addr={site.host_of(HEAD) if seat.node else LOOPBACK}",
+                    *("-m", "torch.distributed.run", f"--nnodes={len(places)}", f"--node-rank={place.node}"),
+                    f"--nproc-per-node={len(place.slots)}",
+                    f"--master-addr={site.host_of(HEAD) if place.node else LOOPBACK}",
                     f"--master-port={site.ports.rendezvous}",
                 ]
 
-    def _add_seated(self, role: Role, name: str, seat: Seat, machine: str, port: int | None) -> Process:
-        slots = range(len(seat.slots)) if self.site.isolates_servers else seat.slots
+    def _add_placed(self, role: Role, name: str, place: Placement, machine: str, port: int | None) -> Process:
+        slots = range(len(place.slots)) if self.site.isolates_servers else place.slots
         gpus = list(slots) if self.layout.uses_gpus else []
         log = f"logs/{name}.log"
         process = Process(name=name, role=role, command=[], log=log, machine=machine, gpus=gpus, port=port)
@@ -149,8 +149,8 @@ class _Planner:
         return self.site.isolates_servers or self.layout.nodes > 1
 
 
-def _node(seat: Seat) -> str:
-    return f"node-{seat.node}"
+def _node(place: Placement) -> str:
+    return f"node-{place.node}"
 
 
 def _numbered(role: str, index: int) -> str:

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from treadle.core.errors import UsageError
 from treadle.launch.addresses import dns_name
+from treadle.launch.cluster_commands import call
 from treadle.launch.config import TrainingConfig
 from treadle.launch.deployment import SlurmConfig
 from treadle.launch.plan import HEAD, PLAN_FILE, Plan, Process
 from treadle.launch.planner import Site
-from treadle.launch.tools import call
 from treadle.monitor.directory import RunDirectory
 from treadle.monitor.text import printable
 

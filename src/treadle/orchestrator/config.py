@@ -11,9 +11,8 @@ from treadle.core.config import Config, ConfigWarning
 from treadle.orchestrator.algorithms.config import AlgorithmBlock, default_algorithm
 from treadle.orchestrator.curriculum_config import CurriculumConfig
 from treadle.orchestrator.filters.config import FilterBlock, default_filters
-from treadle.orchestrator.older_spellings import modernise as modernise
-from treadle.orchestrator.source_config import OnlineEvalConfig, TrainConfig
-from treadle.orchestrator.source_config import SourceConfig as SourceConfig
+from treadle.orchestrator.older_spellings import modernise
+from treadle.orchestrator.source_config import OnlineEvalConfig, SourceConfig, TrainConfig
 from treadle.serve.config import Address
 
 

@@ -1,12 +1,12 @@
 """Skips the tasks that were too easy or too hard when they were last played."""
 
-import math
 import random
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
 from treadle.core.seeds import derive_seed
+from treadle.core.trace import reaches
 from treadle.orchestrator.curriculum_config import CurriculumConfig
 
 
@@ -25,9 +25,9 @@ class Curriculum:
         mean, easy, hard = fmean(scored), self._config.easy_threshold, self._config.hard_threshold
         self._easy.discard(task_idx)
         self._hard.discard(task_idx)
-        if easy is not None and (mean > easy or math.isclose(mean, easy)):
+        if easy is not None and reaches(mean, easy):
             self._easy.add(task_idx)
-        elif hard is not None and (mean < hard or math.isclose(mean, hard)):
+        elif hard is not None and reaches(hard, mean):
             self._hard.add(task_idx)
 
     def admits(self, task_idx: int, epoch: int) -> bool:

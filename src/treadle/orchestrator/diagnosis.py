@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from treadle.core.episode import Episode
 from treadle.orchestrator.batch import Batch
 from treadle.orchestrator.config import OrchestratorConfig
-from treadle.orchestrator.metrics import Tally, by_source
+from treadle.orchestrator.metrics import SourceTally, by_source
 from treadle.orchestrator.sources import Source
 from treadle.orchestrator.totals import Ending, Totals
 
@@ -48,7 +48,7 @@ class Diagnosis:
         return found
 
     def _conditions(self, name: str, episodes: list[Episode]) -> Iterator[tuple[str, str]]:
-        tally, outcomes = Tally(episodes), Counter(episode.status for episode in episodes)
+        tally, outcomes = SourceTally(episodes), Counter(episode.status for episode in episodes)
         if tally.errors == tally.episodes:
             yield "all failed", f"all {tally.errors} episodes failed, the first with {tally.first_failure}"
         elif tally.errors:
@@ -69,7 +69,7 @@ def ending(config: OrchestratorConfig, max_steps: int, totals: Totals, batch: Ba
     """Why the step that `totals` has just counted is the last, if it is."""
     is_last = totals.step >= max_steps
     if totals.failed_steps >= config.max_failed_steps or (is_last and not totals.scored):
-        failure = Tally(batch.episodes).first_failure
+        failure = SourceTally(batch.episodes).first_failure
         detail = f"\n{failure.traceback.rstrip()}" if failure and failure.traceback else ""
         return Ending(f"every episode of the last {totals.failed_steps} steps failed. {failure}{detail}", True)
     if totals.tied_steps >= config.max_tied_steps:
@@ -83,5 +83,5 @@ def _why_empty(episodes: list[Episode]) -> str:
     others = sorted({name for episode in episodes for name in episode.filters} - {"zero_advantage"})
     if others or not all(episode.filters for episode in episodes if episode.status == "filtered"):
         return f"no episode carried any loss after the algorithm and the filters ({', '.join(others) or 'none fired'})"
-    reward = Tally(episodes).mean("reward") or 0
+    reward = SourceTally(episodes).mean("reward") or 0
     return f"rewards were tied within every group (mean {reward:.3g}), so every advantage was 0"

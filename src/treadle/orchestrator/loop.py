@@ -22,7 +22,7 @@ from treadle.orchestrator.journal import Journal
 from treadle.orchestrator.ledger import Ledger
 from treadle.orchestrator.metrics import batch_row, prefixed
 from treadle.orchestrator.online_evals import EvalHistory, OnlineEval
-from treadle.orchestrator.rollouts import Rollouts
+from treadle.orchestrator.running_groups import RunningGroups
 from treadle.orchestrator.setup import Setup
 from treadle.orchestrator.sources import Source
 from treadle.orchestrator.totals import Ending, Totals
@@ -65,7 +65,9 @@ class Orchestrator:
         self._totals = Totals(episode_tokens=setup.seq_len)
         self._ledger = Ledger([source.supply for source in sources.values()], setup.seed)
         never_stale = {name for name, source in sources.items() if not source.algorithm.is_on_policy}
-        self._rollouts = Rollouts(Dispatcher(setup.config, setup.max_steps, self._ledger.issue, never_stale), sources)
+        self._groups = RunningGroups(
+            Dispatcher(setup.config, setup.max_steps, self._ledger.issue, never_stale), sources
+        )
         self._filters = [FILTERS.load(config.type)(config) for config in setup.config.filters]
         self._weights = WeightSync(setup, run.path / ".sync")
         self._diagnosis = Diagnosis(sources.values())
@@ -78,7 +80,7 @@ class Orchestrator:
         evals = [await OnlineEval.connect(setup, config.eval, e) for e in config.eval.source] if config.eval else []
         orchestrator = cls(setup, run, Journal(run, cleanup, export_tokens=setup.export_tokens), sources, evals)
         cleanup.callback(orchestrator._weights.close)
-        cleanup.push_async_callback(orchestrator._rollouts.cancel)
+        cleanup.push_async_callback(orchestrator._groups.cancel)
         return orchestrator
 
     async def train(self) -> Ending:
@@ -91,7 +93,7 @@ class Orchestrator:
             batch = await self._step()
             end = totals.ending = ending(setup.config, setup.max_steps, totals, batch)
             if end:
-                await self._rollouts.cancel()
+                await self._groups.cancel()
             if end or self._is_due(setup.ckpt.export_interval):
                 await self._export()
             await self._evaluate(every_source=end is not None)
@@ -105,13 +107,13 @@ class Orchestrator:
         step, began = self._totals.step + 1, time.perf_counter()
         batch = Batch(step, self._setup.config, self._filters, self._totals.episode_tokens)
         with reporting_episode_wait(self._run, self._setup.engine):
-            while group := await self._rollouts.next_group(batch.demand):
+            while group := await self._groups.next_group(batch.demand):
                 ticket, episodes = group
                 self._ledger.settle(ticket, await batch.add(self._sources[ticket.source], ticket, episodes))
         filled = time.perf_counter()
 
         report_activity(self._run, "trainer")
-        self._rollouts.top_up(batch.next_demand, version=step - 1)  # These run while the trainer does.
+        self._groups.top_up(batch.next_demand, version=step - 1)  # These run while the trainer does.
         result = await self._setup.trainer.step(step, [branch.sample for branch in batch.branches], batch.counts)
         trained = time.perf_counter()
         report_activity(self._run, "engine")

@@ -13,7 +13,7 @@ from treadle.orchestrator.filters.base import trainable_nodes
 from treadle.orchestrator.ledger import OUTCOMES
 
 
-class Tally:
+class SourceTally:
     """Running means over one source's episodes."""
 
     def __init__(self, episodes: Iterable[Episode] = ()) -> None:
@@ -58,7 +58,7 @@ def by_source(batch: Batch) -> dict[str, list[Episode]]:
 def batch_row(batch: Batch) -> Row:
     """Stale episodes are counted, but the means are about the weights of this step and leave them out."""
     fresh = [episode for episode in batch.episodes if episode.status != "stale"]
-    overall = Tally(fresh)
+    overall = SourceTally(fresh)
     lags = [lag for episode in fresh if (lag := staleness(episode)) is not None] or [0]
     row: Row = {
         "reward/mean": overall.mean("reward"),
@@ -73,7 +73,7 @@ def batch_row(batch: Batch) -> Row:
         **Counter(f"filters/{name}" for episode in batch.episodes for name in episode.filters),
     }
     for name, episodes in by_source(batch).items():
-        row |= Tally(episode for episode in episodes if episode.status != "stale").row(f"train/{name}")
+        row |= SourceTally(episode for episode in episodes if episode.status != "stale").row(f"train/{name}")
         row |= prefixed(f"train/{name}", _outcomes(episodes))
     return row
 

@@ -14,7 +14,7 @@ from treadle.core.episode import Episode
 from treadle.core.errors import RunError, UsageError
 from treadle.core.messages import text_of
 from treadle.monitor.records import Row
-from treadle.orchestrator.metrics import Tally
+from treadle.orchestrator.metrics import SourceTally
 from treadle.orchestrator.setup import Setup
 from treadle.orchestrator.source_config import EvalSource, OnlineEvalConfig, overlay
 from treadle.orchestrator.sources import Environment
@@ -64,7 +64,7 @@ class OnlineEval:
 
     async def run(self, step: int, record: Callable[[Episode], None]) -> tuple[Row, list[str]]:
         """The metrics of the weights after `step`, and any warning."""
-        name, tally = self.environment.name, Tally()
+        name, tally = self.environment.name, SourceTally()
         async with aclosing(self._groups()) as groups:
             async for episodes in groups:
                 for episode in episodes:

@@ -20,7 +20,7 @@ from treadle.envs.gateway.dialect import (
     event,
     function_call,
     function_tool,
-    image_part,
+    image_url_part,
     text_part,
     unread,
 )
@@ -185,7 +185,9 @@ def _read_part(part: _Text | _Image) -> Json:
     if isinstance(part, _Text):
         return text_part(part.text)
     source = part.source
-    return image_part(source.url if isinstance(source, _Linked) else f"data:{source.media_type};base64,{source.data}")
+    return image_url_part(
+        source.url if isinstance(source, _Linked) else f"data:{source.media_type};base64,{source.data}"
+    )
 
 
 def _read_call(call: _Call) -> Json:

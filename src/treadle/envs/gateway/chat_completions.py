@@ -19,7 +19,7 @@ from treadle.envs.gateway.dialect import (
     event,
     function_call,
     function_tool,
-    image_part,
+    image_url_part,
     text_part,
     unread,
 )
@@ -154,4 +154,6 @@ def _read_message(given: _Message) -> Message:
 
 
 def _read_part(part: _Text | _Image) -> Json:
-    return text_part(part.text) if isinstance(part, _Text) else image_part(part.image_url.url, part.image_url.detail)
+    return (
+        text_part(part.text) if isinstance(part, _Text) else image_url_part(part.image_url.url, part.image_url.detail)
+    )

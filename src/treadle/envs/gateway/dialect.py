@@ -82,7 +82,7 @@ def text_part(text: str) -> Json:
     return {"type": "text", "text": text}
 
 
-def image_part(url: str, detail: str | None = None) -> Json:
+def image_url_part(url: str, detail: str | None = None) -> Json:
     return {"type": "image_url", "image_url": {"url": url} | ({"detail": detail} if detail else {})}
 
 

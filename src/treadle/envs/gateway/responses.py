@@ -19,7 +19,7 @@ from treadle.envs.gateway.dialect import (
     event,
     function_call,
     function_tool,
-    image_part,
+    image_url_part,
     text_part,
     unread,
 )
@@ -211,7 +211,7 @@ def _read_content(content: _Content) -> str | list[Json]:
     if isinstance(content, str):
         return content
     return content_of(
-        [image_part(p.image_url, p.detail) if isinstance(p, _Image) else text_part(p.text) for p in content]
+        [image_url_part(p.image_url, p.detail) if isinstance(p, _Image) else text_part(p.text) for p in content]
     )
 
 

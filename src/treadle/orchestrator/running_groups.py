@@ -14,7 +14,7 @@ from treadle.orchestrator.sources import Source
 _RECONSIDER_SECONDS = 0.05
 
 
-class Rollouts:
+class RunningGroups:
     """Groups start only inside these calls, so none starts during an eval or a checkpoint. Running ones go on."""
 
     def __init__(self, dispatcher: Dispatcher, sources: Mapping[str, Source]) -> None:
