@@ -1,6 +1,7 @@
 """A classic verifiers environment as a taskset with its own env. A [legacy] block resolves to this."""
 
 import secrets
+from importlib.util import find_spec
 from typing import Any
 
 from treadle.bridges.bridged import BridgedTaskset, note_ending
@@ -8,6 +9,7 @@ from treadle.bridges.config import BridgedEnvConfig, ClassicTasksetConfig
 from treadle.bridges.guest import Guest
 from treadle.bridges.lazy_tasks import LazyTasks
 from treadle.core.config import Table
+from treadle.core.errors import require_extra
 from treadle.core.task import Task
 from treadle.core.trace import Failure, Trace
 from treadle.envs.agents import Agents
@@ -61,6 +63,9 @@ class ClassicTaskset(BridgedTaskset):
 
     def __init__(self, config: ClassicTasksetConfig) -> None:
         super().__init__(config)
+        # The extra would downgrade an installed mcp, so there the guest advises an environment of its own.
+        if config.python is None and find_spec("mcp") is None:
+            require_extra("legacy", "verifiers", "Without --legacy.python, a classic environment")
         keys = {"name", "args", "extra_env_kwargs", "split", "on_reward_error"}
         self.guest = Guest("classic", config.model_dump(mode="json", include=keys), config)
         self.is_group_scored: bool = self.guest.description["group_scored"]

@@ -45,7 +45,8 @@ def main(argv: list[str]) -> None:
 
 
 def _run(config: InferenceCommandConfig) -> None:
-    require_extra("train", "torch", "treadle inference")
+    is_own_vllm = config.inference.backend == "vllm" and config.inference.vllm_python is None
+    require_extra("vllm" if is_own_vllm else "train", "torch", "treadle inference")
     from treadle.core.processes import run_async, setup_logging
     from treadle.inference.server import required_token
 

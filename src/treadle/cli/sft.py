@@ -7,6 +7,7 @@ from pathlib import Path
 from treadle.cli.arguments import Invocation, parse_command
 from treadle.core.config import to_table, validate
 from treadle.core.config_files import dump_toml
+from treadle.core.errors import require_extra
 from treadle.core.plugins import require_importable
 from treadle.launch.sft_config import SFTRunConfig
 
@@ -24,6 +25,8 @@ def main(argv: list[str]) -> None:
         print(dump_toml(to_table(config)), end="")
         return
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if config.deployment.type == "local":  # Checking the data would ask only for [tokens].
+        require_extra("train", "torch", "Training")
     if config.deployment.type != "kubernetes":  # There the data is on the cluster's volume, and the driver checks it.
         _check_data(config, invocation)
     label = f"sft-{Path(config.data.path).stem}"

@@ -20,7 +20,8 @@ class RunError(TreadleError):
 def require_extra(extra: str, module: str, purpose: str) -> None:
     """Fails with the install command unless `module` is installed. Imports nothing."""
     if find_spec(module) is None:
+        from treadle.core.installation import install_advice
+
         raise UsageError(
-            f"{purpose} needs {module}, which comes with Treadle's [{extra}] extra. "
-            f"In Treadle's checkout, run: pip install '.[{extra}]'"
+            f"{purpose} needs {module}, which comes with Treadle's [{extra}] extra. {install_advice(extra)}"
         )

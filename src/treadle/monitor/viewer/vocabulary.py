@@ -5,6 +5,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from treadle.core.installation import install_advice
+
 _BROKEN = "\ufffd"
 _MAX_TOKENS_PER_PIECE = 8
 
@@ -16,7 +18,7 @@ class Vocabulary:
         try:
             self._tokenizer = _load_tokenizer(model, weights)
         except LookupError as error:
-            self.problem = f"Tokens are shown as ids: {error}."
+            self.problem = f"Tokens are shown as ids: {error}"
             return
         # Some tokenizers drop the space that starts a text, so every token is decoded behind another.
         self._lead_ids = self._tokenizer.encode("a", add_special_tokens=False).ids
@@ -45,7 +47,7 @@ class Vocabulary:
 
 def _load_tokenizer(model: str, weights: Path) -> Any:
     if find_spec("tokenizers") is None:
-        raise LookupError("decoding them needs Treadle's [tokens] extra")
+        raise LookupError(f"decoding them needs Treadle's [tokens] extra. {install_advice('tokens')}")
     from tokenizers import Tokenizer
 
     # The run's own export comes first, since the model's folder may have changed or moved.
