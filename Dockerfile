@@ -10,7 +10,8 @@ RUN apt-get update \
 
 ARG EXTRAS=train
 ARG PACKAGES=""
-COPY pyproject.toml README.md /opt/treadle/
+COPY pyproject.toml LICENSE README.md /opt/treadle/
+COPY examples/quickstart.toml /opt/treadle/examples/
 COPY src /opt/treadle/src
 RUN pip install --no-cache-dir "/opt/treadle[${EXTRAS}]" ${PACKAGES}
 

@@ -16,7 +16,7 @@ _COMMANDS = {
     "inference": ("inference", "Serve a model with the built-in engine or vLLM."),
     "gepa": ("gepa", "Optimise a taskset's system prompt."),
     "view": ("view", "Browse runs, from a curve down to one token."),
-    "init": ("init", "Scaffold an installable environment."),
+    "init": ("init", "Scaffold an installable environment, or write the quickstart's config."),
 }
 _ROLES = ("node", "orchestrator", "sft-driver", "trainer")
 """Started by a launcher, not by users."""
