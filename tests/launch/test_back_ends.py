@@ -11,6 +11,7 @@ from tests.support.commands import treadle
 from tests.support.training import run_file
 from treadle.core.config import ConfigError
 from treadle.core.errors import RunError, UsageError
+from treadle.launch.deployment import DeploymentConfig
 from treadle.launch.launcher import dry_run
 from treadle.launch.local import run_locally
 from treadle.launch.plan import Process
@@ -76,7 +77,7 @@ def test_replicas_that_the_user_runs_leave_every_gpu_to_the_trainer(plan, monkey
 
 def run_script(folder, script, **keys):
     process = Process(name="trainer", role="trainer", command=["sh", "-c", script], log="log", **keys)
-    run_locally([process], RunDirectory(folder), token="secret", stop_timeout=1, on_poll=lambda _: None)
+    run_locally([process], RunDirectory(folder), token="secret", deployment=DeploymentConfig(), on_poll=lambda _: None)
 
 
 def test_a_process_gets_its_share_of_the_visible_gpus_and_the_token(tmp_path, monkeypatch):

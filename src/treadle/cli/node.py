@@ -34,7 +34,7 @@ def main(argv: list[str]) -> None:
     config = validate(TrainingConfig, {key: table[key] for key in TrainingConfig.model_fields if key in table})
     run, token = RunDirectory(Path(plan.run_dir)), os.environ.get(TOKEN_VARIABLE, "").strip()
     if given.machine != HEAD:
-        run_locally(processes, run, token=token, stop_timeout=config.deployment.stop_timeout, on_poll=lambda _: None)
+        run_locally(processes, run, token=token, deployment=config.deployment, on_poll=lambda _: None)
         return
     if not run.config.exists():
         RunDirectory.create(run.path, "")

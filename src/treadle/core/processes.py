@@ -26,7 +26,10 @@ kill -KILL 0
 
 
 class Child:
-    """A process in a group of its own. The whole group ends when this process does, even by SIGKILL."""
+    """A process in a group of its own. The whole group ends when this process does, even by SIGKILL.
+
+    The descriptors in `hold_fds` stay open for as long as any of the group lives, and with them their locks.
+    """
 
     def __init__(
         self,
@@ -35,6 +38,7 @@ class Child:
         output: IO[bytes] | None = None,
         env: Mapping[str, str] | None = None,
         pass_fds: Sequence[int] = (),
+        hold_fds: Sequence[int] = (),
     ) -> None:
         # The reaper leads the group and waits on a pipe that only we hold, so the kernel tells it of our death.
         # While it lives, the group's id cannot be given to anyone else, so signalling that id is always safe.
@@ -43,6 +47,7 @@ class Child:
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
+            pass_fds=hold_fds,
             process_group=0,
         )
         try:

@@ -50,7 +50,7 @@ def launch(
 
     shown = RunDirectory.open(resume) if resume else RunDirectory.create(output, label)
     run = RunDirectory(shown.path.absolute())
-    with run.lock():
+    with run.lock(), run.explaining_write_errors():
         if resume:
             _go_back(config, run, resume_step)
         if runs_here:
@@ -83,7 +83,8 @@ def supervise(
                 memory.sample(pids)
 
         logs = RunDirectory(run.path.absolute())
-        run_locally(processes, logs, token=token, stop_timeout=config.deployment.stop_timeout, on_poll=on_poll)
+        with run.writers_lock() as lock:
+            run_locally(processes, logs, token=token, deployment=config.deployment, on_poll=on_poll, hold_fds=[lock])
     finished = load_run(run.path)
     if plan.bench:
         show_bench(finished.metrics, memory)

@@ -4,13 +4,15 @@ import re
 import signal
 import sys
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from treadle.core.errors import RunError, TreadleError, UsageError
+from treadle.core.heartbeat import HeartbeatListener
 from treadle.core.processes import Child
+from treadle.launch.deployment import DeploymentConfig
 from treadle.launch.gpus import visible_gpus
 from treadle.launch.plan import Process
 from treadle.monitor.directory import RunDirectory
@@ -27,10 +29,13 @@ _WRAPPER_REPORT = re.compile(r"^([WE]\d{4} [\d:.]+ \d+ \S*torch/distributed/elas
 class _Started:
     process: Process
     child: Child
+    heartbeat: HeartbeatListener
     log: Path
     log_start: int
     """A resumed run appends to the log, and what an earlier attempt wrote says nothing about this one."""
     restarts: int = 0
+    frozen_for: float | None = None
+    """Set if it was killed for that."""
 
 
 def run_locally(
@@ -38,23 +43,33 @@ def run_locally(
     run: RunDirectory,
     *,
     token: str | None,
-    stop_timeout: float,
+    deployment: DeploymentConfig,
     on_poll: Callable[[dict[str, int]], None],
+    hold_fds: Sequence[int] = (),
 ) -> None:
     """Returns when the orchestrator has finished, and raises if any process fails. None is left either way.
 
-    `on_poll` gets the process ids by name.
+    `on_poll` gets the process ids by name. `hold_fds` stay open until all have ended, even if this process is killed.
     """
     gpus = visible_gpus() if any(process.gpus for process in processes) else []
     with ExitStack() as cleanup:
         started: list[_Started] = []
-        cleanup.callback(_stop_all, started, stop_timeout)
+        cleanup.callback(_stop_all, started, deployment.stop_timeout)
+
+        def start(process: Process) -> _Started:
+            heartbeat = cleanup.enter_context(closing(HeartbeatListener()))
+            return _start(process, run, _environment(process, gpus, token), heartbeat, hold_fds)
+
         for process in processes:
-            started.append(_start(process, run, _environment(process, gpus, token)))
+            started.append(start(process))
         while True:
             for index, entry in enumerate(started):
+                _kill_if_frozen(entry, deployment.stall_timeout)
                 if _may_restart(entry):
-                    started[index] = _restart(entry, run, _environment(entry.process, gpus, token))
+                    entry.child.stop()
+                    warning = f"warning: {entry.process.name} died and is started again; see {entry.log}"
+                    print(printable(warning), file=sys.stderr)
+                    started[index] = replace(start(entry.process), restarts=entry.restarts + 1)
             ended = [entry for entry in started if entry.child.poll() is not None and not _may_restart(entry)]
             on_poll({entry.process.name: entry.child.pid for entry in started})
             if ended:
@@ -62,7 +77,7 @@ def run_locally(
             time.sleep(_POLL_SECONDS)
         # The orchestrator comes last in a plan, so when it fails because of another process, that one is reported.
         if ended[0].process.role != "orchestrator" or ended[0].child.poll() != 0:
-            raise _failure(ended[0])
+            raise _failure(ended[0], run)
 
 
 def _environment(process: Process, gpus: list[str], token: str | None) -> dict[str, str]:
@@ -74,26 +89,30 @@ def _environment(process: Process, gpus: list[str], token: str | None) -> dict[s
     return env
 
 
-def _start(process: Process, run: RunDirectory, env: dict[str, str]) -> _Started:
+def _start(
+    process: Process, run: RunDirectory, env: dict[str, str], heartbeat: HeartbeatListener, hold_fds: Sequence[int]
+) -> _Started:
     log = run.path / process.log
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("ab") as output:
         log_start = output.tell()
         try:
-            return _Started(process, Child(process.command, output=output, env=env), log, log_start)
+            child = Child(process.command, output=output, env=env | heartbeat.env, hold_fds=hold_fds)
         except OSError as error:
             raise UsageError(f"cannot start {process.command[0]} for the {process.name}: {error.strerror}") from None
+    return _Started(process, child, heartbeat, log, log_start)
+
+
+def _kill_if_frozen(entry: _Started, timeout: float | None) -> None:
+    """Another node is not heard from here. It watches its own processes."""
+    if timeout and entry.process.role != "node" and entry.heartbeat.silence() > timeout:
+        entry.frozen_for = timeout
+        entry.child.stop()
 
 
 def _may_restart(entry: _Started) -> bool:
     """A mistake in the config would only be made again."""
     return entry.child.poll() not in (None, UsageError.exit_status) and entry.restarts < entry.process.restarts
-
-
-def _restart(entry: _Started, run: RunDirectory, env: dict[str, str]) -> _Started:
-    entry.child.stop()
-    print(printable(f"warning: {entry.process.name} died and is started again; see {entry.log}"), file=sys.stderr)
-    return replace(_start(entry.process, run, env), restarts=entry.restarts + 1)
 
 
 def _stop_all(started: list[_Started], timeout: float) -> None:
@@ -106,9 +125,11 @@ def _stop_all(started: list[_Started], timeout: float) -> None:
             time.sleep(0.02)
 
 
-def _failure(entry: _Started) -> TreadleError:
+def _failure(entry: _Started, run: RunDirectory) -> TreadleError:
     status = entry.child.poll() or 0
     who = f"the env server of {entry.process.name}" if entry.process.role == "env" else f"the {entry.process.name}"
+    if problem := run.write_problem():  # Then the process could not log why it stopped.
+        return RunError(f"{problem}\n(it stopped {who}, whose log may be incomplete: {entry.log})")
     with entry.log.open("rb") as log:
         log.seek(max(entry.log_start, entry.log.stat().st_size - 65536))
         output = log.read().decode(errors="replace").rstrip()
@@ -121,7 +142,11 @@ def _failure(entry: _Started) -> TreadleError:
         kind = UsageError if status == UsageError.exit_status else RunError
         return kind(f"{message}\n(reported by {who}; its log is {entry.log})")
     how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-    if status == -signal.SIGKILL:
+    if entry.frozen_for:
+        how = f"was ended after being frozen for {entry.frozen_for:g} s (deployment.stall_timeout)"
+    elif status == 128 + signal.SIGTERM:
+        how = "was ended by SIGTERM"
+    elif status == -signal.SIGKILL:
         how += ", which is also how the system ends a process when memory runs out"
     tail = "\n".join(output.splitlines()[-_TAIL_LINES:])
-    return RunError(f"{who} {how}. Its log, {entry.log}, ends:\n{tail}")
+    return RunError(f"{who} {how}. Its log, {entry.log}, ends:\n{tail}" if tail else f"{who} {how}")

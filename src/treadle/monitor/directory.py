@@ -4,9 +4,10 @@ import fcntl
 import itertools
 import logging
 import re
+import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
@@ -15,11 +16,14 @@ import msgspec
 from treadle.core.codec import to_json
 from treadle.core.config import Table
 from treadle.core.config_files import dump_toml, is_resolved_config
-from treadle.core.errors import UsageError
+from treadle.core.errors import RunError, UsageError
 from treadle.core.seeds import derive_seed
 from treadle.monitor.records import ROW_FORMAT, Row, replacing
 
 OUTPUTS = Path("outputs")
+
+_ORPHAN_WAIT_SECONDS = 15
+_PROBE_BYTES = 1 << 16
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +42,7 @@ class RunDirectory:
         self.activity = self.logs / "activity"
         self.launch = path / "launch"
         self.set_aside = path / "set-aside"
+        self._writers = path / ".writers"
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step_{step}"
@@ -85,7 +90,34 @@ class RunDirectory:
             except OSError as error:
                 # Some cluster file systems are mounted without locks.
                 log.warning("cannot lock %s (%s), so a second run there would go unnoticed", self.path, error.strerror)
+            self._wait_for_orphans()
             yield
+
+    @contextmanager
+    def writers_lock(self) -> Iterator[int]:
+        """A descriptor for the run's processes to keep open. They outlive a killed launcher, and its lock, a little."""
+        with self._writers.open("ab") as file:
+            with suppress(OSError):  # `lock` has warned of a file system without locks.
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            yield file.fileno()
+
+    def write_problem(self) -> str | None:
+        """Why nothing can be written here now, as when the disk or a quota is full."""
+        try:
+            with tempfile.TemporaryFile(dir=self.path) as probe:
+                probe.write(bytes(_PROBE_BYTES))
+        except OSError as error:
+            return f"cannot write in {self.path}: {error.strerror}"
+        return None
+
+    @contextmanager
+    def explaining_write_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError:
+            if problem := self.write_problem():
+                raise RunError(problem) from None
+            raise
 
     def write_config(self, table: Table) -> None:
         with replacing(self.config) as file:
@@ -98,6 +130,15 @@ class RunDirectory:
     def set_aside_folder(self) -> Path:
         """A new, empty folder for what a resume takes out of the run."""
         return _fresh_folder(self.set_aside, time.strftime("%Y%m%d-%H%M%S"))
+
+    def _wait_for_orphans(self) -> None:
+        deadline = time.monotonic() + _ORPHAN_WAIT_SECONDS
+        with suppress(OSError), self._writers.open("r+b") as file:
+            while time.monotonic() < deadline:
+                with suppress(BlockingIOError):
+                    return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                time.sleep(0.05)
+            raise UsageError(f"{self.path} is in use by the processes of a run whose launcher has ended")
 
     def _require_unused(self) -> None:
         """A dry run, or a run that never got started, leaves nothing that a new run could harm."""

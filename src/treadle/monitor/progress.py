@@ -9,6 +9,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from treadle.core.errors import RunError
 from treadle.monitor.activity import read_activity, report_activity
 from treadle.monitor.board import Board, headline_values
 from treadle.monitor.directory import RunDirectory
@@ -40,7 +41,7 @@ class Progress:
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         self._board.activity = None
         self._live.stop()
-        if error_type in (KeyboardInterrupt, SystemExit):
+        if error_type in (KeyboardInterrupt, SystemExit, RunError):
             self._say(f"Stopped. Continue with: treadle {self._command} --resume {shlex.quote(str(self._run.path))}")
 
     def update(self) -> None:

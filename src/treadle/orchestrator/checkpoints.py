@@ -18,6 +18,7 @@ from treadle.monitor.records import cut_back
 CHECKPOINT_FORMAT = 1
 TOKEN_EXPORT = "tokens.jsonl"
 _MANIFEST = "orchestrator.json"
+_PARTIAL = ".partial"
 
 
 class Manifest(msgspec.Struct, kw_only=True):
@@ -57,7 +58,7 @@ def read_manifest(checkpoint: Path | None) -> Manifest:
 
 
 def rewind(run: RunDirectory, checkpoint: Path | None) -> None:
-    """Moves aside all that the run wrote after `checkpoint`. Nothing is deleted, and it is safe to repeat."""
+    """Moves aside all that the run wrote after `checkpoint`. Only half-written folders are deleted. Safe to repeat."""
     manifest = read_manifest(checkpoint)
     sizes = {path: manifest.sizes.get(path.name, 0) for path in _growing_files(run)}
     for path, size in sizes.items():
@@ -69,6 +70,9 @@ def rewind(run: RunDirectory, checkpoint: Path | None) -> None:
         for step, folder in _by_step(parent).items()
         if step > manifest.step
     ]
+    # First, since on a full disk they hold the room that the rest needs.
+    for unfinished in [run.checkpoints / _PARTIAL, *run.weights.glob(".step_*")]:
+        shutil.rmtree(unfinished, ignore_errors=True)
     aside = run.set_aside_folder()
     # Checkpoints go before lines, so that a kill in between leaves none that counts on lines which are gone.
     for path in [*later, *([run.summary] if run.summary.exists() else [])]:
@@ -97,7 +101,7 @@ async def write_checkpoint(
         manifest = to_json(Manifest(step=step, sizes=sizes, state=state))
     except TypeError as error:
         raise RunError(f"cannot write {folder}: an algorithm's state_dict() must be JSON data, but {error}") from None
-    partial = folder.with_name(".partial")
+    partial = folder.with_name(_PARTIAL)
     try:
         shutil.rmtree(partial, ignore_errors=True)
         (partial / "trainer").mkdir(parents=True)

@@ -34,6 +34,7 @@ class Worker:
         self._vitals = vitals
         self._load = load
         self._jobs: dict[int, asyncio.Task[list[Episode]]] = {}
+        self._is_stopping = False
 
     async def serve(self) -> None:
         """Runs until the server closes the pipe."""
@@ -63,6 +64,8 @@ class Worker:
 
     def _report(self, job: int, retries: int, task: asyncio.Task[list[Episode]]) -> None:
         del self._jobs[job]
+        if self._is_stopping:
+            return  # The server reruns the jobs that a worker leaves unanswered.
         if task.cancelled():
             self._pipe.send(Done(job, error=Failure("RunError", "the episode was cancelled in its worker")))
         elif error := task.exception():
@@ -92,6 +95,7 @@ class Worker:
         )
 
     async def _cancel_jobs(self) -> None:
+        self._is_stopping = True
         for task in self._jobs.values():
             task.cancel()
         await asyncio.gather(*self._jobs.values(), return_exceptions=True)

@@ -55,4 +55,6 @@ def read_checkpoint(folder: Path, lora: dict[str, Any] | None, tensors: dict[str
 
 def _cause(error: CheckpointException) -> str:
     cause, _ = next(iter(error.failures.values()))
+    if isinstance(cause.__context__, OSError):  # On a full disk, torch's own error speaks only of an unexpected offset.
+        cause = cause.__context__
     return f"{type(cause).__name__}: {cause}"
