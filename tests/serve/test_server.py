@@ -18,6 +18,7 @@ from tests.serve.hosting import env_table, free_port, metric, static, until
 from treadle.core.codec import to_wire
 from treadle.core.config_files import dump_toml
 from treadle.core.errors import RunError, UsageError
+from treadle.core.limits import MAX_FRAME_BYTES
 from treadle.core.processes import Child, treadle_command
 from treadle.serve import wire
 from treadle.serve.client import EnvClient, ServerUnreachable
@@ -134,13 +135,13 @@ async def test_bad_frames_get_errors_and_never_stop_the_server(client, model, ra
     for frames in messages:
         raw.send_multipart(frames)
         assert re.search("malformed|same version of Treadle", next_answer(raw).error.message)
-    raw.send(bytes(wire.MAX_REQUEST_BYTES + 1))
+    raw.send(bytes(MAX_FRAME_BYTES + 1))
     assert (await client.run(model.request(PLAIN)))[0].reward == 1
 
 
 async def test_an_oversized_request_is_refused_before_it_is_sent(client, model):
     request = model.request(PLAIN)
-    request.policy["model"] = "m" * wire.MAX_REQUEST_BYTES
+    request.policy["model"] = "m" * MAX_FRAME_BYTES
     with pytest.raises(UsageError, match="over the limit"):
         await client.run(request)
 

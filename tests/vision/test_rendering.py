@@ -17,7 +17,8 @@ from treadle import image_part
 from treadle.clients.config import RendererConfig
 from treadle.clients.errors import ModelError
 from treadle.clients.rendering.loading import load_renderer
-from treadle.core.images import MAX_IMAGE_BYTES, decode_image, image_parts, read_part
+from treadle.core.images import decode_image, image_parts, read_part
+from treadle.core.limits import MAX_IMAGE_BYTES
 from treadle.tasksets.shapes import COLOURS, SHAPES, Shapes
 
 CAT = image_part(noise(0))

@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from copy import deepcopy
 
 from treadle.bridges.config import EnvOrLegacy
+from treadle.clients.config import SamplingConfig
 from treadle.core.config import ConfigError, Location, Table, to_table, validate
 from treadle.core.plugins import require_importable
-from treadle.envs.config import type_env
+from treadle.core.secrets import secrets_in
+from treadle.envs.config import EnvConfig, type_env
 from treadle.launch.config import RunConfig
 from treadle.orchestrator.older_spellings import modernise
-from treadle.orchestrator.source_config import SourceConfig
+from treadle.orchestrator.source_config import SourceConfig, overlay
 
 
 def resolve_run_config(table: Table) -> RunConfig:
@@ -17,10 +19,13 @@ def resolve_run_config(table: Table) -> RunConfig:
     table = deepcopy(table)
     if isinstance(table.get("orchestrator"), dict):
         table["orchestrator"] = modernise(table["orchestrator"])
+    if secrets := secrets_in(table):  # Alone, since another problem's message could quote one.
+        raise ConfigError(secrets)
     problems: list[tuple[Location, str]] = []
     for at, source in _sources_served_here(table):
         try:
-            _resolve_source(source, at)
+            if env := _resolve_source(source, at):
+                problems += _untrainable_sampling(env, table, source, at)
         except ConfigError as error:
             problems += error.problems
     try:
@@ -36,12 +41,35 @@ def resolve_run_config(table: Table) -> RunConfig:
     return config
 
 
-def _resolve_source(source: Table, at: Location) -> None:
+def _resolve_source(source: Table, at: Location) -> EnvConfig | None:
+    env = None
     if isinstance(source.get("legacy"), dict):
-        blocks = {key: source[key] for key in ("env", "legacy") if key in source}
-        source |= to_table(validate(EnvOrLegacy, blocks, at))
+        blocks = validate(EnvOrLegacy, {key: source[key] for key in ("env", "legacy") if key in source}, at)
+        env = blocks.env
+        source |= to_table(blocks)
     elif isinstance(source.get("env"), dict) and source["env"]:
-        source["env"] = to_table(type_env(source["env"], (*at, "env")))
+        env = type_env(source["env"], (*at, "env"))
+        source["env"] = to_table(env)
+    return env
+
+
+def _untrainable_sampling(env: EnvConfig, table: Table, source: Table, at: Location) -> Iterator[tuple[Location, str]]:
+    """What the env server would refuse at its first episode. It takes only a greedy request for an eval."""
+    if at[1] == "eval" and _is_greedy(_get(table, "orchestrator", "eval", "sampling"), source.get("sampling")):
+        return
+    for name, agent in env.agents.items():
+        is_policy = agent.model in (None, _get(table, "model", "name")) and agent.client.base_url is None
+        if is_policy and (problem := agent.sampling_problem()):
+            yield (*at, "env", name, "sampling"), problem
+
+
+def _is_greedy(*layers: object) -> bool:
+    try:
+        return (
+            overlay(*(validate(SamplingConfig, layer) for layer in layers if isinstance(layer, dict))).temperature == 0
+        )
+    except ConfigError:  # Validating the whole config reports it.
+        return True
 
 
 def _sources_served_here(table: Table) -> Iterator[tuple[Location, Table]]:

@@ -13,8 +13,10 @@ from treadle.clients.errors import ContextLengthError, ModelError
 from treadle.clients.history import add_history
 from treadle.clients.http import Peer, base_url_of, read_key
 from treadle.clients.replies import add_reply
-from treadle.core.messages import Message, ToolSchema
+from treadle.core.codec import from_outside_json
+from treadle.core.messages import Message, ToolSchema, check_message
 from treadle.core.node import Usage
+from treadle.core.secrets import redact_json
 from treadle.core.seeds import derive_seed
 from treadle.core.trace import Trace
 
@@ -23,9 +25,29 @@ logger = logging.getLogger(__name__)
 _SEED_LIMIT = 2**31  # Some endpoints refuse a larger one.
 
 
+class _Function(msgspec.Struct):
+    name: str | None = None
+
+
+class _Call(msgspec.Struct):
+    function: _Function | None = None
+
+
+class _Written(msgspec.Struct):
+    """Only to check the shape of a message, which is kept whole."""
+
+    content: str | list[dict[str, Any]] | None = None
+    refusal: str | None = None
+    tool_calls: list[_Call] | None = None
+
+
 class _Choice(msgspec.Struct):
     message: Message
     finish_reason: str | None = None
+
+    def __post_init__(self) -> None:
+        written = msgspec.convert(self.message, _Written)
+        check_message({"role": "assistant", "content": written.content})
 
 
 class _Usage(msgspec.Struct):
@@ -36,9 +58,6 @@ class _Usage(msgspec.Struct):
 class _Completion(msgspec.Struct):
     choices: list[_Choice]
     usage: _Usage | None = None
-
-
-_COMPLETION = msgspec.json.Decoder(_Completion)
 
 
 class ChatClient(Client):
@@ -86,9 +105,9 @@ class ChatClient(Client):
         body = {"model": self.model, "messages": messages} | {k: v for k, v in settings.items() if v is not None}
         answer = await self._peer.request("/chat/completions", msgspec.json.encode(body))
         try:
-            completion = _COMPLETION.decode(answer)
+            completion = from_outside_json(redact_json(answer), _Completion)
             choice = completion.choices[0]
-        except (msgspec.DecodeError, IndexError):
+        except (ValueError, IndexError):
             raise ModelError(f"{self._peer.url} sent no chat completion, but: {self._peer.quote(answer)}") from None
         if choice.finish_reason in ("error", "abort"):
             raise ModelError(f"{self._peer.url} gave up part of the way through a reply ({choice.finish_reason})")

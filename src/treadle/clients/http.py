@@ -11,10 +11,12 @@ from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
-import msgspec
 
 from treadle.clients.config import ClientConfig
 from treadle.clients.errors import ContextLengthError, FatalModelError, ModelError, NoSuchRoute
+from treadle.core.codec import from_outside_json
+from treadle.core.limits import MAX_ANSWER_BYTES, MIB
+from treadle.core.secrets import learn_secrets, redact
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +49,7 @@ def read_key(config: ClientConfig) -> str | None:
         raise FatalModelError("api_key_var takes the name of an environment variable, not the key itself")
     if not (key := os.environ.get(config.api_key_var, "").strip()):
         raise FatalModelError(f"the environment variable {config.api_key_var}, which api_key_var names, is not set")
+    learn_secrets(config.api_key_var)
     return key
 
 
@@ -74,7 +77,7 @@ class Peer:
         self._session = session
         self._config = config
         self._key = key
-        self._proxy = _https_proxy(url)
+        self._proxy = https_proxy(url)
         self._timeout = aiohttp.ClientTimeout(total=config.request_timeout)
         self._headers = {"Content-Type": content_type} | ({"Authorization": f"Bearer {key}"} if key else {})
 
@@ -101,14 +104,14 @@ class Peer:
     def quote(self, body: bytes) -> str:
         """What the peer said, fit for a message. Some providers echo the key."""
         try:
-            said = msgspec.json.decode(body)
+            said = from_outside_json(body, dict)
             said = said.get("error", said)
             text = str(said["message"] if isinstance(said, dict) else said)
-        except (ValueError, AttributeError, KeyError):
+        except (ValueError, KeyError):
             text = body.decode(errors="replace")
         if self._key:
             text = text.replace(self._key, "[key]")
-        return " ".join(text.split())[:_SHOWN_CHARACTERS]
+        return " ".join(redact(text).split())[:_SHOWN_CHARACTERS]
 
     async def _send(self, url: str, body: bytes | None) -> bytes:
         method = "GET" if body is None else "POST"
@@ -123,7 +126,7 @@ class Peer:
                 proxy=self._proxy,
                 allow_redirects=False,
             ) as response:
-                answer = await response.read()
+                answer = await _read_answer(url, response)
         except TimeoutError:
             raise ModelError(f"{url} did not answer in {self._config.request_timeout:g} s (request_timeout)") from None
         except aiohttp.ClientSSLError as error:
@@ -160,7 +163,17 @@ class _Transient(Exception):
         self.retry_after = retry_after
 
 
-def _https_proxy(url: str) -> str | None:
+async def _read_answer(url: str, response: aiohttp.ClientResponse) -> bytes:
+    chunks, size = [], 0
+    async for chunk in response.content.iter_any():
+        chunks.append(chunk)
+        size += len(chunk)
+        if max(size, response.content_length or 0) > MAX_ANSWER_BYTES:
+            raise ModelError(f"the answer of {url} is over the limit of {MAX_ANSWER_BYTES // MIB} MiB")
+    return b"".join(chunks)
+
+
+def https_proxy(url: str) -> str | None:
     """Looked up once: aiohttp's `trust_env` would do it on each request, and send what is in ~/.netrc too."""
     parts = urlsplit(url)
     proxy = getproxies().get("https") if parts.scheme == "https" else None

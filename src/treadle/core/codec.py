@@ -4,11 +4,12 @@ Nothing here can run code on decoding.
 """
 
 from functools import cache
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 import numpy as np
 
+from treadle.core.limits import TOO_DEEP, check_nesting
 from treadle.core.task import StoredTask, Task
 
 Ints = np.ndarray[Any, np.dtype[np.int32]]
@@ -47,21 +48,34 @@ def _from_extension(code: int, data: memoryview) -> Any:
 
 
 def _from_builtin(kind: Any, value: Any) -> Any:
+    if kind is object:
+        return value
     if kind is Task:
         return StoredTask.model_validate(value)
     if get_origin(kind) is np.ndarray:
-        dtype = get_args(get_args(kind)[1])[0]
-        try:
-            array = np.asarray(value, dtype)
-        except OverflowError as error:
-            raise ValueError(str(error)) from None
-        if array.ndim != 1:
-            raise ValueError("expected a flat array")
-        return array
+        return _as_array(value, get_args(get_args(kind)[1])[0])
     raise NotImplementedError(kind)
 
 
+def _as_array(value: Any, dtype: type[np.generic]) -> np.ndarray:
+    """Entries are checked first, since numpy would read 1.5 as the token 1, and any text as true."""
+    if isinstance(value, np.ndarray):
+        if value.dtype == dtype:
+            return value
+        value = value.tolist()
+    try:
+        with np.errstate(over="raise"):
+            return np.asarray(msgspec.convert(value, _ENTRIES[dtype]), dtype)
+    except (ArithmeticError, msgspec.ValidationError) as error:
+        raise ValueError(f"not an array of {dtype.__name__}: {error}") from None
+
+
 _WIRE_DTYPES = [np.dtype("<i4"), np.dtype("<f4"), np.dtype("?")]
+_ENTRIES: dict[type[np.generic], Any] = {
+    np.int32: list[int],
+    np.float32: list[float | bool | None],  # JSON spells NaN as null.
+    np.bool_: list[bool | Literal[0, 1]],
+}
 _JSON_CODE = 64
 _WIRE_ENCODER = msgspec.msgpack.Encoder(enc_hook=_to_wire)
 _JSON_ENCODER = msgspec.json.Encoder(enc_hook=_to_builtin)
@@ -83,7 +97,7 @@ def to_wire(record: Any) -> bytes:
 
 def from_wire(data: bytes | memoryview, kind: type[T]) -> T:
     """Raises `msgspec.DecodeError` unless `data` is a valid `kind`."""
-    record: T = _wire_decoder(kind).decode(data)
+    record: T = _decoded(_wire_decoder(kind), data)
     return record
 
 
@@ -93,5 +107,21 @@ def to_json(record: Any) -> bytes:
 
 def from_json(data: bytes | str, kind: type[T]) -> T:
     """Raises `msgspec.DecodeError` unless `data` is a valid `kind`."""
-    record: T = _json_decoder(kind).decode(data)
+    record: T = _decoded(_json_decoder(kind), data)
     return record
+
+
+def from_outside_json(data: bytes | str, kind: type[T]) -> T:
+    """For what a model or a program wrote, which is held to the limit on nesting. Raises `ValueError`."""
+    value: Any = from_json(data, object)
+    check_nesting(value)
+    return msgspec.convert(value, kind)
+
+
+def _decoded(decoder: Any, data: bytes | memoryview | str) -> Any:
+    try:
+        return decoder.decode(data)
+    except RecursionError:
+        raise msgspec.DecodeError(TOO_DEEP) from None
+    except UnicodeError as error:
+        raise msgspec.DecodeError(f"it holds text that is not UTF-8 ({error})") from None

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, ModelWrapValidatorHandler, Validatio
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
 from treadle.core.errors import UsageError
+from treadle.core.secrets import redact, secrets_in
 
 Table = dict[str, Any]
 Location = tuple[str | int, ...]
@@ -40,8 +41,8 @@ class ConfigError(UsageError):
     """Everything that is wrong with a config, as (location, problem) pairs."""
 
     def __init__(self, problems: list[tuple[Location, str]]) -> None:
-        self.problems = problems
-        lines = [f"{flag_name(location)}: {problem}" if location else problem for location, problem in problems]
+        self.problems = [(location, redact(problem)) for location, problem in problems]
+        lines = [f"{flag_name(location)}: {problem}" if location else problem for location, problem in self.problems]
         super().__init__(lines[0] if len(lines) == 1 else "\n  ".join([f"{len(lines)} errors in the config:", *lines]))
 
 
@@ -102,6 +103,9 @@ C = TypeVar("C", bound=Config)
 
 def validate(config_class: type[C], table: Table, at: Location = ()) -> C:
     """Raises a `ConfigError` with every problem. `at` is where the table sits in what the user wrote."""
+    # Secrets come first and alone, since another problem's message could quote one.
+    if found := secrets_in(table):
+        raise ConfigError([((*at, *location), problem) for location, problem in found])
     try:
         return config_class.model_validate(table)
     except ValidationError as error:

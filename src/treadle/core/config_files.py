@@ -8,6 +8,7 @@ import tomli_w
 
 from treadle.core.config import Layered, Table
 from treadle.core.errors import UsageError
+from treadle.core.limits import TOO_DEEP, check_nesting
 
 CONFIG_FORMAT = 1
 _HEADER = "# Treadle config, format "
@@ -19,6 +20,7 @@ def read_toml(path: Path) -> Table:
         # Windows editors and PowerShell save with a byte-order mark.
         text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
         table = tomllib.loads(text)
+        check_nesting(table)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
@@ -26,6 +28,8 @@ def read_toml(path: Path) -> Table:
         raise UsageError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"cannot read {path}: {TOO_DEEP if isinstance(error, RecursionError) else error}") from None
     version = text.partition("\n")[0].removeprefix(_HEADER).strip()
     if text.startswith(_HEADER) and version.isdecimal() and int(version) > CONFIG_FORMAT:
         raise UsageError(f"{path} has format {version}, from a newer Treadle; upgrade to read it")

@@ -15,13 +15,12 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import msgspec
 
 from treadle.core.errors import UsageError, require_extra
+from treadle.core.limits import MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS, MIB
 from treadle.core.messages import Message
 
 if TYPE_CHECKING:
     import PIL.Image
 
-MAX_IMAGE_BYTES = 20 << 20
-MAX_IMAGE_PIXELS = 40_000_000
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _KEPT_FILES = 64
 
@@ -158,4 +157,4 @@ def _read_url(url: str) -> ImageFile:
 
 def _check_bytes(size: int) -> None:
     if size > MAX_IMAGE_BYTES:
-        raise ImageError(f"an image file of {size:,} bytes is over the limit of {MAX_IMAGE_BYTES >> 20} MiB")
+        raise ImageError(f"an image file of {size:,} bytes is over the limit of {MAX_IMAGE_BYTES // MIB} MiB")

@@ -35,8 +35,28 @@ def as_messages(turn: str | Message | Iterable[Message]) -> list[Message]:
         raise ValueError(f"expected text or messages, got {turn!r}")
     messages = [turn] if isinstance(turn, dict) else list(turn)
     for message in messages:
-        if not isinstance(message, dict) or message.get("role") not in ROLES:
-            raise ValueError(f"a message is a dict whose role is one of {', '.join(ROLES)}; got {message!r}")
-        if not isinstance(message.get("content"), str | list | None):
-            raise ValueError(f"a message's content is text or a list of parts; got {message['content']!r}")
+        check_message(message)
     return messages
+
+
+def check_message(message: Any) -> None:
+    """Raises `ValueError` unless it has the shape that every reader of a message relies on."""
+    if not isinstance(message, dict) or message.get("role") not in ROLES:
+        raise ValueError(f"a message is a dict whose role is one of {', '.join(ROLES)}; got {message!r:.200}")
+    content, calls = message.get("content"), message.get("tool_calls")
+    if not (content is None or isinstance(content, str) or is_parts(content)):
+        raise ValueError(f"a message's content is text or a list of parts; got {content!r:.200}")
+    if calls and not (isinstance(calls, list) and all(map(_is_call, calls))):
+        raise ValueError(f"a message's tool_calls are a list of calls, each of a named function; got {calls!r:.200}")
+
+
+def is_parts(content: Any) -> bool:
+    return isinstance(content, list) and all(
+        isinstance(part, dict) and "type" in part and (part["type"] != "text" or isinstance(part.get("text"), str))
+        for part in content
+    )
+
+
+def _is_call(call: Any) -> bool:
+    function = call.get("function") if isinstance(call, dict) else None
+    return isinstance(function, dict) and isinstance(function.get("name"), str)

@@ -7,7 +7,7 @@ import msgspec
 
 from treadle.core.codec import Bools, Floats, Ints
 from treadle.core.images import ImageSpan
-from treadle.core.messages import Message, ToolSchema
+from treadle.core.messages import Message, ToolSchema, check_message
 
 FinishReason = Literal["stop", "tool_calls", "length"]
 
@@ -54,6 +54,7 @@ class Node(msgspec.Struct, kw_only=True, omit_defaults=True, eq=False):
     """What the trainer computed for the tokens that carried loss; 0 elsewhere."""
 
     def __post_init__(self) -> None:
+        check_message(self.message)
         self.check_lengths()
 
     @property

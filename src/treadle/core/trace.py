@@ -11,6 +11,7 @@ import msgspec
 
 from treadle.core.messages import Message, as_messages, text_of
 from treadle.core.node import Node
+from treadle.core.secrets import redact
 from treadle.core.task import Task
 
 Stage = Literal["setup", "generation", "scoring"]
@@ -26,7 +27,7 @@ class Failure(msgspec.Struct, omit_defaults=True):
 
     @classmethod
     def of(cls, error: BaseException, stage: Stage | None = None) -> Self:
-        return cls(type(error).__name__, str(error), stage, "".join(traceback.format_exception(error)))
+        return cls(type(error).__name__, redact(str(error)), stage, redact("".join(traceback.format_exception(error))))
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}"

@@ -149,6 +149,16 @@ class AgentConfig(Config):
     trainable: bool = True
     """Whether training learns from this agent. One that uses another model never is."""
 
+    def sampling_problem(self) -> str | None:
+        """Why the trainer could not learn from this agent, were it played by the model in training."""
+        own = self.sampling
+        if self.trainable and (own.temperature == 0 or own.top_k is not None or own.top_p not in (None, 1)):
+            return (
+                "with top_p, top_k or a temperature of 0, the trainer's probabilities would differ from the "
+                "sampler's. Remove them, or set trainable = false for this agent."
+            )
+        return None
+
 
 class TimeoutConfig(Config):
     episode: float | None = Field(3600, gt=0)

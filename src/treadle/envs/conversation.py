@@ -6,6 +6,7 @@ from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 from treadle.clients.config import SamplingConfig
+from treadle.core.limits import MAX_TOOL_OUTPUT_CHARACTERS
 from treadle.core.messages import Message, ToolSchema
 from treadle.core.node import Node
 from treadle.core.seeds import derive_seed
@@ -14,7 +15,7 @@ from treadle.core.trace import Trace
 from treadle.envs.hooks import Hook
 from treadle.envs.rules import Rules
 from treadle.envs.seats import Seat
-from treadle.envs.tool_content import Content, sendable
+from treadle.envs.tool_content import Content, sendable, text_length
 from treadle.envs.tools import Tool, ToolError, run_call
 
 if TYPE_CHECKING:
@@ -89,9 +90,13 @@ class Conversation:
         try:
             content, is_error = await run_call(self._tools, call, self.available), False
         except ToolError as error:
-            self._count("tool_errors")
             content, is_error = f"Error: {error}", True
-        return sendable(content) if isinstance(content, str) else content, is_error
+        if (length := text_length(content)) > MAX_TOOL_OUTPUT_CHARACTERS:
+            limit = MAX_TOOL_OUTPUT_CHARACTERS
+            content, is_error = f"Error: the result has {length:,} characters, over the limit of {limit:,}.", True
+        if is_error:
+            self._count("tool_errors")
+        return sendable(content), is_error
 
     async def runtime(self) -> "Runtime":
         """Where this run's commands run."""

@@ -3,10 +3,11 @@
 import asyncio
 import os
 import sys
+import threading
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TextIO
 
 import httpx2
 from mcp import Client, MCPError, StdioServerParameters, stdio_client
@@ -14,6 +15,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.types import INVALID_PARAMS, ImageContent, TextContent
 
 from treadle.core.errors import UsageError
+from treadle.core.secrets import learn_secrets, redact
 from treadle.envs.config import McpServerConfig, TimeoutConfig
 from treadle.envs.deadlines import Deadlines
 from treadle.envs.tool_content import Content, as_content
@@ -54,11 +56,25 @@ async def _transport(config: McpServerConfig, stack: AsyncExitStack) -> Any:
     if config.command:
         variables = {variable: _read_variable(variable) for variable in config.env_vars}
         program = StdioServerParameters(command=config.command[0], args=config.command[1:], env=variables)
-        return stdio_client(program, errlog=sys.__stderr__ or sys.stderr)  # A notebook's stderr is not a file.
+        return stdio_client(program, errlog=stack.enter_context(_redacted_stderr()))
+    learn_secrets(config.api_key_var or "")
     headers = {"Authorization": f"Bearer {_read_variable(config.api_key_var).strip()}"} if config.api_key_var else {}
     # Each call is under the hook deadline, so the HTTP client needs none of its own.
     http = await stack.enter_async_context(httpx2.AsyncClient(headers=headers, timeout=None))
     return streamable_http_client(str(config.url), http_client=http, keep_open_on_network_error=True)
+
+
+def _redacted_stderr() -> TextIO:
+    """A pipe to this process's stderr, which is a log. It is copied until its last writer has gone."""
+    reading, writing = os.pipe()
+
+    def copy() -> None:
+        with os.fdopen(reading, errors="backslashreplace") as lines:
+            for line in lines:
+                print(redact(line), end="", file=sys.stderr, flush=True)
+
+    threading.Thread(target=copy, name="mcp-stderr", daemon=True).start()
+    return os.fdopen(writing, "w")
 
 
 async def _list_tools(server: str, client: Client, deadlines: Deadlines) -> list[Tool]:

@@ -66,13 +66,9 @@ def _overlaid(base: SamplingConfig, own: SamplingConfig) -> SamplingConfig:
 
 
 def _refuse_untrainable_sampling(name: str, agent: AgentConfig, policy: Policy) -> None:
-    own = agent.sampling
-    narrows = own.temperature == 0 or own.top_k is not None or own.top_p not in (None, 1)
-    if narrows and agent.trainable and policy.renderer and policy.sampling.temperature != 0:
-        raise FatalModelError(
-            f"{flag_name(('env', name, 'sampling'))}: with top_p, top_k or a temperature of 0, the trainer's "
-            "probabilities would differ from the sampler's. Remove them, or set trainable = false for this agent."
-        )
+    """A launch has checked this already, except for an env that is served elsewhere."""
+    if policy.renderer and policy.sampling.temperature != 0 and (problem := agent.sampling_problem()):
+        raise FatalModelError(f"{flag_name(('env', name, 'sampling'))}: {problem}")
 
 
 async def _make_judge(config: JudgeConfig, policy: Policy, pool: ClientPool) -> Judge:

@@ -3,8 +3,10 @@
 import math
 from typing import Any
 
+from treadle.clients.replies import encodable
 from treadle.core.codec import from_wire, to_json, to_wire
 from treadle.core.episode import Episode
+from treadle.core.limits import check_nesting
 from treadle.core.task import Task
 from treadle.core.trace import Failure, Trace
 
@@ -26,6 +28,7 @@ def unstorable(what: str, problem: object) -> Failure:
 
 def _problem(trace: Trace) -> Exception | None:
     try:
+        check_nesting(trace.info)
         from_wire(to_wire(trace), Trace)
         to_json(trace.info)
         if not all(map(math.isfinite, (trace.reward or 0, *trace.rewards.values(), *trace.metrics.values()))):
@@ -57,8 +60,5 @@ def _salvage(trace: Trace) -> Trace:
 
 
 def _encodable(failure: Failure) -> Failure:
-    def escaped(text: str) -> str:
-        return text.encode(errors="backslashreplace").decode()
-
-    traceback = failure.traceback and escaped(failure.traceback)
-    return Failure(failure.type, escaped(failure.message), failure.stage, traceback)
+    traceback = failure.traceback and encodable(failure.traceback)
+    return Failure(failure.type, encodable(failure.message), failure.stage, traceback)

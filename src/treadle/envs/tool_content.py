@@ -3,9 +3,11 @@
 import sys
 from typing import Any
 
-from pydantic_core import to_json
+from pydantic_core import PydanticSerializationError, to_json
 
+from treadle.clients.replies import encodable
 from treadle.core.images import image_part
+from treadle.core.secrets import redact
 
 Content = str | list[dict[str, Any]]
 """Parts only where there is an image."""
@@ -24,16 +26,27 @@ def _as_part(item: Any) -> dict[str, Any]:
         return image_part(item)
     if _is_part(item, "image_url"):
         return dict(item)
-    return {"type": "text", "text": sendable(_as_text(item["text"] if _is_part(item, "text") else item))}
+    return {"type": "text", "text": _as_text(item["text"] if _is_part(item, "text") else item)}
 
 
-def sendable(text: str) -> str:
-    """A tool that echoes an escape such as \\ud800 would otherwise hand back text that cannot be sent."""
-    return text.encode(errors="backslashreplace").decode()
+def sendable(content: Content) -> Content:
+    """Without secrets, and without what UTF-8 cannot hold, as when a tool echoes an escape such as \\ud800."""
+    if isinstance(content, str):
+        return redact(encodable(content))
+    return [{**part, "text": sendable(part["text"])} if part["type"] == "text" else part for part in content]
+
+
+def text_length(content: Content) -> int:
+    return len(content) if isinstance(content, str) else sum(len(part.get("text", "")) for part in content)
 
 
 def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else "" if value is None else to_json(value, fallback=str).decode()
+    if value is None or isinstance(value, str):
+        return value or ""
+    try:
+        return to_json(value, fallback=str).decode()
+    except PydanticSerializationError:  # Such as half a surrogate pair, which the model may have put there.
+        return repr(value)
 
 
 def _is_part(item: Any, kind: str) -> bool:

@@ -14,6 +14,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from treadle.clients.errors import ModelError
 from treadle.core.errors import UsageError
+from treadle.core.limits import TOO_DEEP, check_nesting
 from treadle.core.messages import ToolSchema
 from treadle.envs.deadlines import Deadlines, HookTimeout
 from treadle.envs.hooks import Hook
@@ -49,7 +50,10 @@ async def run_call(tools: Mapping[str, Tool], call: dict[str, Any], available: M
         raise ToolError(f"there is no tool called {name!r}. The tools are: {', '.join(tools) or 'none'}.")
     try:
         arguments = json.loads(text) if isinstance(text, str) else text
-    except (ValueError, RecursionError) as error:
+        check_nesting(arguments)
+    except RecursionError:
+        raise ToolError(f"the arguments are not valid JSON: {TOO_DEEP}") from None
+    except ValueError as error:
         raise ToolError(f"the arguments are not valid JSON: {error}") from None
     if not isinstance(arguments, dict):
         raise ToolError("the arguments must be a JSON object that names each one.")

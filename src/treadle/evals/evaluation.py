@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 from treadle.clients.config import Policy
 from treadle.clients.errors import FatalModelError
 from treadle.clients.function import ModelFunction
-from treadle.clients.http import base_url_of, read_key
 from treadle.core.config import to_table
-from treadle.core.errors import RunError, UsageError
+from treadle.core.errors import RunError
 from treadle.core.requests import EnvInfo
 from treadle.envs.config import env_name
 from treadle.envs.runner import EnvRunner
 from treadle.evals.config import EvalConfig
 from treadle.evals.dispatch import Runner, run_requests
+from treadle.evals.endpoints import check_endpoints
 from treadle.evals.plan import EvalPlan, Slots
 from treadle.evals.progress import Progress
 from treadle.evals.resume import keep_scored_episodes, require_same_settings, require_same_tasks
@@ -94,12 +94,7 @@ class Evaluation:
 
     async def _reach_model(self, stack: AsyncExitStack) -> str | None:
         """The base URL of the built-in engine, if the model runs there."""
-        if self.config.client.base_url is not None:
-            try:
-                base_url_of(self.config.client, self.config.model)
-                read_key(self.config.client)
-            except FatalModelError as error:
-                raise UsageError(f"--client: {error}") from None
+        await check_endpoints(self.config.client, self.config.env)
         if self.engine is None:
             return None
         log.info("Loading %s in the built-in engine", self.config.model)

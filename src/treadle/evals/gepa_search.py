@@ -25,6 +25,7 @@ from treadle.core.task import Task
 from treadle.core.trace import Trace
 from treadle.envs.config import env_name
 from treadle.envs.prompts import system_prompt_of
+from treadle.evals.endpoints import check_endpoints
 from treadle.evals.gepa_adapter import COMPONENT, Adapter, Handoff
 from treadle.evals.gepa_config import GepaConfig
 from treadle.evals.gepa_trials import Trials
@@ -68,6 +69,7 @@ class PromptSearch:
 
     async def _search(self, stack: AsyncExitStack, first: str, train: list[int], val: list[int]) -> Row:
         config, client = self.config, self.config.client
+        await check_endpoints(client, config.env)
         if self.engine:
             log.info("Loading %s in the built-in engine", config.model)
             client = client.model_copy(update={"base_url": await stack.enter_async_context(self.engine())})

@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
 from treadle.core.episode import Episode
+from treadle.core.secrets import RedactingFormatter
 from treadle.evals.statistics import Tally
 from treadle.monitor.text import duration, printable
 
@@ -98,6 +99,7 @@ class _Forward(logging.Handler):
     def __init__(self, write: Callable[[logging.LogRecord, str], None]) -> None:
         super().__init__()
         self._write = write
+        self.setFormatter(RedactingFormatter())
 
     def emit(self, record: logging.LogRecord) -> None:
         self._write(record, self.format(record))

@@ -4,10 +4,10 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from treadle.core.codec import from_outside_json
+from treadle.core.limits import MAX_CHOICES
 from treadle.core.messages import Message, ToolSchema, as_messages
 from treadle.inference.errors import BadRequest
-
-_MAX_CHOICES = 1024
 
 _LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")
 """They ask nothing of the reply."""
@@ -73,7 +73,7 @@ class ChatRequest(msgspec.Struct, kw_only=True):
     seed: int | None = None
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
-    n: Annotated[int, msgspec.Meta(ge=1, le=_MAX_CHOICES)] = 1
+    n: Annotated[int, msgspec.Meta(ge=1, le=MAX_CHOICES)] = 1
     stop: str | list[str] = []
     stream: bool = False
     stream_options: _StreamOptions = msgspec.field(default_factory=_StreamOptions)
@@ -90,12 +90,12 @@ class ChatRequest(msgspec.Struct, kw_only=True):
 
 def read_chat_request(body: bytes) -> ChatRequest:
     try:
-        given = msgspec.json.decode(body, type=dict[str, Any])
+        given = from_outside_json(body, dict[str, Any])
         given = {name: value for name, value in given.items() if value is not None}
         request = msgspec.convert(given, ChatRequest)
         tools = msgspec.convert(given, _Conversation).tools
         as_messages(request.messages)
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise BadRequest(f"not a valid chat request: {error}") from None
 
     for name, value in given.items():

@@ -18,6 +18,7 @@ from treadle.clients import token_api
 from treadle.clients.token_api import GenerateRequest, ScoreRequest, WeightsUpdate
 from treadle.core.codec import from_wire, to_wire
 from treadle.core.errors import TreadleError, UsageError
+from treadle.core.limits import MAX_REQUEST_BYTES, MIB
 from treadle.inference.chat import ChatService
 from treadle.inference.errors import BadRequest, error_body
 
@@ -28,7 +29,6 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_MAX_BODY_BYTES = 64 << 20
 _BACKLOG = 4096
 _SHUTDOWN_SECONDS = 0.25
 
@@ -51,7 +51,7 @@ async def serve_routes(
     routes: list[web.RouteDef], host: str, port: int | None, *inner: Middleware
 ) -> AsyncIterator[str]:
     """Yields the base URL, which ends in /v1. With no port, or 0, a free one is taken."""
-    app = web.Application(middlewares=[_guard(required_token(host)), *inner], client_max_size=_MAX_BODY_BYTES)
+    app = web.Application(middlewares=[_guard(required_token(host)), *inner], client_max_size=MAX_REQUEST_BYTES)
     app.add_routes([web.get("/health", _health), *routes])
     # A client that disconnects cancels its handler, and with it the engine's work.
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=_SHUTDOWN_SECONDS)
@@ -95,6 +95,8 @@ def _guard(token: str | None) -> Middleware:
             return await handler(request)
         except BadRequest as error:
             return _error(error.status, str(error), error.code)
+        except web.HTTPRequestEntityTooLarge:
+            return _error(413, f"the request is over the limit of {MAX_REQUEST_BYTES // MIB} MiB", "invalid_request")
         except web.HTTPException as error:
             return _error(error.status, f"{request.method} {request.path}: {error.reason}", "invalid_request")
         except TreadleError as error:

@@ -13,6 +13,7 @@ import msgspec
 from treadle.core.codec import from_json, to_json
 from treadle.core.episode import EPISODE_FORMAT, Episode
 from treadle.core.errors import RunError, UsageError
+from treadle.core.secrets import redact_json
 
 ROW_FORMAT = 1
 """The version of metrics rows and of the summary."""
@@ -45,7 +46,7 @@ class JsonlWriter:
 
     def append(self, record: Episode | Row) -> None:
         """A row gets its `format` here."""
-        line = to_json({"format": ROW_FORMAT, **record} if isinstance(record, dict) else record) + b"\n"
+        line = redact_json(to_json({"format": ROW_FORMAT, **record} if isinstance(record, dict) else record)) + b"\n"
         with _writing(self.path):
             written = 0
             while written < len(line):
@@ -167,7 +168,7 @@ def _lines_from(path: Path, offset: int) -> Iterator[Line]:
 
 def _is_json(data: bytes) -> bool:
     try:
-        msgspec.json.decode(data)
+        from_json(data, object)
     except ValueError:
         return False
     return True

@@ -1,6 +1,7 @@
 """The trainer's routes and the records that they carry, as msgpack. A failure is a status of 400 or more and text."""
 
 import msgspec
+import numpy as np
 
 from treadle.core.codec import Floats, Ints
 from treadle.core.images import Images
@@ -53,6 +54,19 @@ class MicroBatch(msgspec.Struct, kw_only=True, eq=False):
     targets: Targets
     images: Images | None = None
     """A file travels only with the step's first micro-batch that shows it."""
+
+    def __post_init__(self) -> None:
+        """Here, since torch would broadcast a short array and count a negative position from the end."""
+        size, positions = len(self.token_ids), self.targets.positions
+        if not 0 < size == len(self.depths) == len(self.subtree_end):
+            raise ValueError("a micro-batch needs tokens, and a depth and a subtree's end for each")
+        if any(len(column) != len(positions) for column in msgspec.structs.astuple(self.targets)):
+            raise ValueError("the arrays of a micro-batch's targets differ in length")
+        at = np.arange(size)
+        if not ((self.depths >= 0) & (self.depths <= at) & (at < self.subtree_end) & (self.subtree_end <= size)).all():
+            raise ValueError("a micro-batch's depths and subtree ends are not those of a tree")
+        if (np.diff(positions, prepend=0, append=size - 1) < 0).any():
+            raise ValueError("a micro-batch's targets must be in order, and among its tokens")
 
 
 class StepRequest(msgspec.Struct, kw_only=True):

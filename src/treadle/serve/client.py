@@ -11,6 +11,7 @@ import zmq
 from treadle.core.codec import to_wire
 from treadle.core.episode import Episode
 from treadle.core.errors import RunError, UsageError
+from treadle.core.limits import MAX_FRAME_BYTES, MIB
 from treadle.core.requests import EnvInfo, RunRequest
 from treadle.core.trace import Failure
 from treadle.serve import wire
@@ -121,8 +122,8 @@ class EnvClient:
 
     def _send(self, request_id: int, method: Method, body: bytes = b"") -> None:
         frame = wire.pack(Request(request_id, method, body, self._token))
-        if len(frame) > wire.MAX_REQUEST_BYTES:
-            raise UsageError(f"a request of {len(frame)} bytes is over the limit of {wire.MAX_REQUEST_BYTES}")
+        if len(frame) > MAX_FRAME_BYTES:
+            raise UsageError(f"a request of {len(frame):,} bytes is over the limit of {MAX_FRAME_BYTES // MIB} MiB")
         self._socket.send(frame)
 
     def _receive(self, frames: list[bytes]) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from treadle.core.config import to_table
 from treadle.core.plugins import require_importable
+from treadle.core.secrets import RedactingFormatter
 from treadle.envs.config import EnvConfig
 from treadle.serve.client import EnvClient
 from treadle.serve.config import HostingConfig
@@ -45,7 +46,7 @@ async def local_server(env: EnvConfig, hosting: HostingConfig, log: Path) -> Asy
 @contextmanager
 def _logging_to(log: Path) -> Iterator[None]:
     handler = logging.FileHandler(log, encoding="utf-8")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
+    handler.setFormatter(RedactingFormatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
     logger = logging.getLogger("treadle.serve")
     logger.addHandler(handler)
     try:

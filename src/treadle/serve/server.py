@@ -11,6 +11,7 @@ import zmq
 
 from treadle.core.codec import to_wire
 from treadle.core.errors import TreadleError, UsageError
+from treadle.core.limits import MAX_FRAME_BYTES
 from treadle.core.requests import RunRequest
 from treadle.core.trace import Failure
 from treadle.serve import wire
@@ -47,7 +48,7 @@ class EnvServer:
             )
         self._socket = Socket(zmq.ROUTER, self._receive, self._silence_timeout)
         raw = self._socket.raw
-        raw.router_mandatory, raw.maxmsgsize, raw.ipv6 = True, wire.MAX_REQUEST_BYTES, ip.version == 6
+        raw.router_mandatory, raw.maxmsgsize, raw.ipv6 = True, MAX_FRAME_BYTES, ip.version == 6
         try:
             raw.bind(f"tcp://{f'[{ip}]' if ip.version == 6 else ip}:{port}")
         except zmq.ZMQError as error:

@@ -8,10 +8,10 @@ import msgspec
 from treadle.clients.errors import FatalModelError
 from treadle.core.codec import from_wire, to_wire
 from treadle.core.errors import RunError, TreadleError, UsageError
+from treadle.core.secrets import redact
 from treadle.core.trace import Failure
 
 PROTOCOL = b"treadle/1\n"
-MAX_REQUEST_BYTES = 4 * 2**20
 TOKEN_VARIABLE = "TREADLE_TOKEN"
 
 UNASKED = 0
@@ -73,7 +73,7 @@ def unpack(frames: list[bytes], kind: type[T]) -> T:
 def decode(data: bytes | memoryview, kind: type[T]) -> T:
     try:
         return from_wire(data, kind)
-    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+    except msgspec.DecodeError as error:
         raise BadMessage(f"malformed message: {error}") from None
 
 
@@ -85,8 +85,8 @@ def as_failure(error: BaseException) -> Failure:
     """An error as data, keeping as much of its class as callers act on."""
     for kind in (FatalModelError, UsageError, TreadleError):
         if isinstance(error, kind):
-            return Failure(kind.__name__, str(error))
-    return Failure(RunError.__name__, f"{type(error).__name__}: {error}")
+            return Failure(kind.__name__, redact(str(error)))
+    return Failure(RunError.__name__, redact(f"{type(error).__name__}: {error}"))
 
 
 def as_error(failure: Failure) -> TreadleError:

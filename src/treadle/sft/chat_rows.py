@@ -1,12 +1,12 @@
 """A row of chat data as a trace, in which the messages to learn are the replies. A bad row raises ValueError."""
 
-import json
 from typing import Any
 
 from treadle.clients.history import new_node
 from treadle.clients.rendering.tags import json_object
 from treadle.clients.replies import add_reply
-from treadle.core.messages import ROLES, Message, ToolSchema, text_of
+from treadle.core.codec import from_outside_json
+from treadle.core.messages import ROLES, Message, ToolSchema, is_parts, text_of
 from treadle.core.task import Task
 from treadle.core.trace import Trace
 from treadle.sft.config import DataConfig
@@ -60,8 +60,8 @@ def _as_list(value: Any, column: str) -> list[Any]:
     """Spreadsheets, and many datasets, hold a list as JSON text."""
     if isinstance(value, str):
         try:
-            value = json.loads(value)
-        except (ValueError, RecursionError) as error:
+            value = from_outside_json(value, object)
+        except ValueError as error:
             raise ValueError(f"{column} must be a list, but is text that is not JSON ({error})") from None
     if not isinstance(value, list):
         raise ValueError(f"{column} must be a list, got {value!r:.80}")
@@ -92,7 +92,7 @@ def _read_message(given: Any) -> Message:
         raise ValueError(f"needs a role, one of {', '.join(ROLES)}; got {given!r:.80}")
     message = {key: value for key, value in given.items() if value is not None}
     content = message.get("content")
-    if not (isinstance(content, str) or _is_parts(content) or (content is None and message["role"] == "assistant")):
+    if not (isinstance(content, str) or is_parts(content) or (content is None and message["role"] == "assistant")):
         raise ValueError(f"needs content that is text or a list of parts, got {content!r:.80}")
     if message.get("weight", 1) not in (0, 1):
         raise ValueError(f"has weight {message['weight']!r:.80}; a weight is 0 (no loss) or 1")
@@ -101,13 +101,6 @@ def _read_message(given: Any) -> Message:
     if "tool_calls" in message:
         message["tool_calls"] = [_check_call(call) for call in _as_list(message["tool_calls"] or [], "tool_calls")]
     return message
-
-
-def _is_parts(content: Any) -> bool:
-    return isinstance(content, list) and all(
-        isinstance(part, dict) and "type" in part and (part["type"] != "text" or isinstance(part.get("text"), str))
-        for part in content
-    )
 
 
 def _check_call(call: Any) -> Any:

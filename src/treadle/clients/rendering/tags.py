@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from treadle.core.limits import check_nesting
 from treadle.core.messages import Message, ToolSchema
 
 _CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|(?=<tool_call>)|\Z)", re.DOTALL)
@@ -54,6 +55,7 @@ def read_call(block: str) -> dict[str, Any]:
 def json_object(text: Any) -> dict[str, Any] | None:
     try:
         value = json.loads(text) if isinstance(text, str) else text
+        check_nesting(value)
     except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None

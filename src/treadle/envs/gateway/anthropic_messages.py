@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Literal
 
-import msgspec
 from msgspec import Meta, Struct, field
 
+from treadle.core.codec import from_outside_json
 from treadle.core.messages import Message, text_of
 from treadle.envs.gateway.dialect import (
     Answer,
@@ -216,8 +216,8 @@ def _write_blocks(answer: Answer) -> Iterator[Json]:
 
 def _input(arguments: str) -> Json:
     try:
-        return msgspec.json.decode(arguments or "{}", type=Json)
-    except (msgspec.DecodeError, RecursionError):
+        return from_outside_json(arguments or "{}", Json)
+    except ValueError:
         return {_INVALID: arguments}
 
 

@@ -11,6 +11,9 @@ from pathlib import Path
 import msgspec
 from aiohttp import web
 
+from treadle.core.codec import from_outside_json
+from treadle.core.limits import MAX_REQUEST_BYTES, MIB
+from treadle.core.secrets import redact_json
 from treadle.envs.conversation import Conversation
 from treadle.envs.gateway.answers import answer
 from treadle.envs.gateway.anthropic_messages import AnthropicMessages
@@ -19,7 +22,6 @@ from treadle.envs.gateway.dialect import Dialect, Json, Refusal
 from treadle.envs.gateway.responses import Responses
 from treadle.envs.gateway.tool_server import answer_rpc, rpc_error
 
-_MAX_REQUEST_BYTES = 64 * 2**20
 _SHUTDOWN_SECONDS = 0.01  # Nobody is left to read a reply. To aiohttp, 0 means no limit.
 
 Handler = Callable[[web.Request], Awaitable[web.Response]]
@@ -64,7 +66,7 @@ class Gateway:
     def _application(self) -> web.Application:
         chat, anthropic = ChatCompletions(), AnthropicMessages()
         dialects = {"/v1/chat/completions": chat, "/v1/responses": Responses(), "/v1/messages": anthropic}
-        app = web.Application(client_max_size=_MAX_REQUEST_BYTES)
+        app = web.Application(client_max_size=MAX_REQUEST_BYTES)
         for path, dialect in dialects.items():
             app.router.add_post(path, self._guarded(partial(self._complete, dialect), dialect.error))
         app.router.add_get("/v1/models", self._guarded(self._list_models, chat.error))
@@ -95,7 +97,7 @@ class Gateway:
             raise Refusal("that is not this episode's key, which is in OPENAI_API_KEY", 401, "invalid_api_key")
 
     async def _complete(self, dialect: Dialect, http_request: web.Request) -> web.Response:
-        body = await _read_body(http_request)
+        body = await _read_body(http_request, self.key)
         request = dialect.read(body)
         answered = await answer(self._conversation, request)
         if answered is None:
@@ -113,7 +115,7 @@ class Gateway:
     async def _serve_tools(self, request: web.Request) -> web.Response:
         if request.method != "POST":
             raise Refusal("this MCP server takes only POST", 405)
-        response = await answer_rpc(self._conversation, await _read_body(request))
+        response = await answer_rpc(self._conversation, await _read_body(request, self.key))
         return web.Response(status=202) if response is None else _json(response)
 
 
@@ -122,13 +124,13 @@ async def _no_such_route(request: web.Request) -> web.Response:
     raise Refusal(f"there is no {request.method} {request.path!r} here, only {routes}", 404)
 
 
-async def _read_body(request: web.Request) -> Json:
-    """A null parameter counts as absent."""
+async def _read_body(request: web.Request, key: str) -> Json:
+    """A null parameter counts as absent. Keys go, since a program may show its environment to its model."""
     try:
-        body = msgspec.json.decode(await request.read(), type=Json)
+        body = from_outside_json(redact_json(await request.read()).replace(key.encode(), b"[key]"), Json)
     except web.HTTPRequestEntityTooLarge:
-        raise Refusal(f"the request is over {_MAX_REQUEST_BYTES // 2**20} MiB", 413) from None
-    except (ValueError, RecursionError, ConnectionError, web.RequestPayloadError) as error:
+        raise Refusal(f"the request is over the limit of {MAX_REQUEST_BYTES // MIB} MiB", 413) from None
+    except (ValueError, ConnectionError, web.RequestPayloadError) as error:
         raise Refusal(f"the request's body is not a JSON object: {error}") from None
     return {name: value for name, value in body.items() if value is not None}
 

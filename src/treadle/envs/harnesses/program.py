@@ -11,6 +11,7 @@ from pydantic import Field
 
 from treadle.core.errors import TreadleError
 from treadle.core.messages import Message, text_of
+from treadle.core.secrets import redact
 from treadle.envs.config import HarnessConfig
 from treadle.envs.harnesses.base import Harness
 from treadle.envs.runtimes.base import Completed, Runtime
@@ -53,7 +54,7 @@ class ProgramHarness(Harness):
             raise gateway.failure
         if ended is None:
             return
-        stdout, stderr = (text.replace(gateway.key, "[key]") for text in (ended.stdout, ended.stderr))
+        stdout, stderr = (redact(text).replace(gateway.key, "[key]") for text in (ended.stdout, ended.stderr))
         trace.info["stdout"] = stdout
         if trace.stop_reason is not None:  # Many programs take a reply that was cut for a reason to crash.
             return

@@ -2,14 +2,17 @@
 
 import codecs
 import json
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from treadle.core.errors import UsageError, require_extra
+from treadle.core.limits import TOO_DEEP, check_nesting
 from treadle.tasksets.tables.delimited import read_delimited
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF8: "utf-8-sig",
@@ -87,10 +90,13 @@ def _json_values(text: str, path: Path) -> Iterator[tuple[str, Any]]:
             return
         try:
             value, end = decoder.raw_decode(text, position)
+            _check_storable(value, text[position:end])
         except json.JSONDecodeError as error:
             begun = f" in the record that starts on line {line}" if error.lineno != line else ""
             raise UsageError(f"{path}, line {error.lineno}: not valid JSON{begun}: {error.msg}") from None
-        except (ValueError, RecursionError) as error:
+        except RecursionError:
+            raise UsageError(f"{path}, line {line}: {TOO_DEEP}") from None
+        except ValueError as error:
             raise UsageError(f"{path}, line {line}: {error}") from None
         if isinstance(value, list):
             yield from ((f"{path}, item {number}", item) for number, item in enumerate(value, 1))
@@ -98,6 +104,16 @@ def _json_values(text: str, path: Path) -> Iterator[tuple[str, Any]]:
             yield f"{path}, line {line}", value
         line += text.count("\n", position, end)
         position = end
+
+
+def _check_storable(value: Any, source: str) -> None:
+    check_nesting(value)
+    if _SURROGATE_ESCAPE.search(source):
+        try:
+            json.dumps(value, ensure_ascii=False).encode()
+        except UnicodeEncodeError as error:
+            half = ascii(error.object[error.start])
+            raise ValueError(f"{half} is half of a character, as left by cutting text short; remove it") from None
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
