@@ -17,10 +17,11 @@ from treadle.launch.addresses import run_token
 from treadle.launch.config import RunConfig
 from treadle.launch.launcher import dry_run
 from treadle.launch.plan import read_plan
+from treadle.launch.ports import reserve_ports
 from treadle.orchestrator.env_check import check_env_server
 from treadle.orchestrator.source_config import SourceConfig
 from treadle.serve.client import EnvClient
-from treadle.serve.config import HostingConfig
+from treadle.serve.config import HostingConfig, split_address
 from treadle.serve.local import local_server
 
 REMOTE, NEARBY = "tcp://envs.example:7000", "tcp://127.0.0.1:7000"
@@ -60,6 +61,29 @@ def test_an_empty_map_changes_no_byte(plan, back_end):
 def test_a_key_that_matches_no_source_is_refused_with_the_valid_keys(key, bench):
     with pytest.raises(ConfigError, match=f"no source: {key}. Valid keys: train/a, train/b, eval/a"):
         configure(addresses={key: NEARBY}, bench=bench)
+
+
+@pytest.mark.parametrize("address", ["tcp://0.0.0.0:5000", "tcp://*:5000", "tcp://[::]:5000", "tcp://envs.example:0"])
+def test_an_address_that_cannot_be_called_is_refused(address):
+    with pytest.raises(ConfigError, match=r"train/a at .*, which only says where a server listens"):
+        configure(addresses={"train/a": address})
+
+
+def test_no_server_of_the_run_takes_the_port_of_a_listed_one_that_is_not_up_yet():
+    _, port = split_address(address := free_address())
+    config = configure(addresses={"eval/a": address}, orchestrator={"env_server_base_port": port})
+    with pytest.raises(UsageError, match=f"port {port} is in use"), reserve_ports(config, 0):
+        pass
+    with reserve_ports(configure(addresses={"eval/a": "tcp://localhost:5000"}), 0) as ports:
+        assert ports.env_base != 5000
+
+
+def test_pods_are_not_sent_to_a_listed_server_on_loopback(tmp_path, monkeypatch):
+    monkeypatch.setenv("TREADLE_TOKEN", "the-users-own")
+    monkeypatch.setenv("PATH", "")  # So that no kubectl could be called.
+    config = configure(addresses={"train/a": NEARBY}, deployment={"type": "kubernetes"})
+    with pytest.raises(UsageError, match=f"train/a at {NEARBY}, which no pod can reach"):
+        td.train(to_table(config), output_dir=tmp_path / "run")
 
 
 def test_a_config_stripped_of_its_sources_keeps_its_keys():
@@ -105,6 +129,12 @@ def test_remote_sources_are_told_where_the_engine_is(plan, capsys, inference, ur
     launch = plan(addresses={"train/a": REMOTE}, inference=inference)
     assert (launch.plan["engine_urls"], launch.flag("trainer", "--engine-host")) == ([url], listens)
     assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "a100:8000", "192.0.2.1:8000", "http://gpu.example", ""])
+def test_an_advertised_host_must_name_a_machine(host):
+    with pytest.raises(ConfigError, match=r"--inference\.advertise-host: expected a name or IP address"):
+        configure(inference={"advertise_host": host})
 
 
 def test_each_run_gets_its_own_token_unless_a_listed_server_must_know_it(tmp_path, monkeypatch):

@@ -40,11 +40,40 @@ def test_flags_are_passed_through_beside_those_that_training_needs():
 
 
 @pytest.mark.parametrize(
+    ("table", "gpus", "tensor_parallel"),
+    [
+        ({"vllm": {"tensor_parallel_size": 2}}, 2, "2"),
+        ({"vllm": {"tensor_parallel_size": 2, "data_parallel_size": 2}}, 4, "2"),
+        ({"vllm": {"pipeline_parallel_size": 2}, "gpus_per_replica": 6}, 6, "3"),
+    ],
+)
+def test_a_replica_gets_the_gpus_that_vllm_will_use(tmp_path, table, gpus, tensor_parallel):
+    config = configure(inference={"backend": "vllm", **table}, deployment={"type": "slurm", "num_train_gpus": 1})
+    launch = Launch(tmp_path, config)
+    assert len(launch.processes["inference"]["gpus"]) == gpus
+    stored = validate(InferenceConfig, tomllib.loads(launch.files["inference.toml"])["inference"])
+    command = vllm_command(stored, name="m", weights="/w", dtype="bfloat16", socket="/s", lora_rank=None)
+    assert command[command.index("--tensor-parallel-size") + 1] == tensor_parallel
+
+
+@pytest.mark.parametrize(
+    ("visible", "flags", "share"), [("0", {}, 0.3), ("0", {"gpu_memory_utilization": 0.5}, 0.5), ("0,1", {}, None)]
+)
+def test_vllm_leaves_room_for_a_trainer_on_its_gpu(tmp_path, monkeypatch, visible, flags, share):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    launch = Launch(tmp_path, configure(inference={"backend": "vllm", "vllm": flags}))
+    assert tomllib.loads(launch.files["inference.toml"])["inference"]["vllm"].get("gpu-memory-utilization") == share
+
+
+@pytest.mark.parametrize(
     ("table", "told"),
     [
         ({"vllm": {"logprobs_mode": "raw_logprobs"}}, "must be processed_logprobs"),
         ({"vllm": {"api_key": "secret"}}, "would put a key in the config"),
         ({"gpus_per_replica": 2}, 'needs backend = "vllm"'),
+        ({"backend": "vllm", "gpus_per_replica": 4, "vllm": {"tensor_parallel_size": 2}}, "is 4, which does not fit"),
+        ({"backend": "vllm", "gpus_per_replica": 3, "vllm": {"data_parallel_size": 2}}, "data-parallel-size = 2"),
+        ({"backend": "vllm", "vllm": {"tensor_parallel_size": "two"}}, "must be a whole number"),
         ({"base_urls": ["http://a:1", "http://a:1/v1/"]}, "one replica twice"),
         ({"base_urls": ["a:1"]}, "base-urls.0"),
     ],
@@ -63,9 +92,9 @@ def test_only_the_router_is_advertised_and_a_replica_is_told_the_lora_rank(tmp_p
     assert tomllib.loads(launch.files["inference.toml"])["lora_rank"] == 4
 
 
-def start(model, python, on_ready=print):
-    config = InferenceConfig(backend="vllm", vllm_python=python)
-    return serve_vllm(ModelConfig(name=str(model)), config, port=0, seq_len=64, lora_rank=None, on_ready=on_ready)
+def start(folder, python, on_ready=print, device="auto"):
+    model, config = ModelConfig(name=str(folder), device=device), InferenceConfig(backend="vllm", vllm_python=python)
+    return serve_vllm(model, config, port=0, seq_len=64, lora_rank=None, on_ready=on_ready)
 
 
 async def test_a_started_replica_is_untied_demands_the_token_and_ends_with_vllm(models, tmp_path, monkeypatch):
@@ -95,6 +124,11 @@ async def test_a_started_replica_is_untied_demands_the_token_and_ends_with_vllm(
 async def test_a_vllm_that_does_not_start_is_a_usage_error(models, python, told):
     with pytest.raises(UsageError, match=told):
         await start(models.base, python)
+
+
+async def test_a_device_that_vllm_would_ignore_is_refused(models):
+    with pytest.raises(UsageError, match="cuda:1; choose with CUDA_VISIBLE_DEVICES"):
+        await start(models.base, "false", device="cuda:1")
 
 
 class Fickle(StandIn):

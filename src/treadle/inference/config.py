@@ -1,5 +1,8 @@
 """The [inference] block."""
 
+import ipaddress
+import math
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -25,6 +28,7 @@ _OWN_VLLM_FLAGS = {
     "enable-lora": "follows from trainer.model.lora",
     "max-lora-rank": "follows from trainer.model.lora",
 }
+_PARALLEL_SIZES = ("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size")
 
 
 class InferenceConfig(Config):
@@ -40,7 +44,7 @@ class InferenceConfig(Config):
     api_key_var: str | None = None
     """The environment variable that holds the key of the servers in base_urls."""
     gpus_per_replica: int = Field(1, ge=1)
-    """The GPUs of one vLLM replica. It is tensor-parallel over them, unless inference.vllm says otherwise."""
+    """The GPUs of one vLLM replica. Unset, it is the product of the parallel sizes in inference.vllm."""
     vllm: dict[str, Any] = Field(default_factory=dict)
     """vLLM's own flags, such as { gpu-memory-utilization = 0.8, enforce-eager = true }."""
     vllm_python: str | None = Field(None, min_length=1)
@@ -49,7 +53,7 @@ class InferenceConfig(Config):
     """In training, run the engine in the trainer's process on the same weights. Otherwise it has its own of both."""
     host: str = "127.0.0.1"
     """Where the engine listens. Anything but loopback needs TREADLE_TOKEN to be set."""
-    advertise_host: str | None = Field(None, pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$|^[0-9A-Fa-f:]*:[0-9A-Fa-f:.]+$")
+    advertise_host: str | None = None
     """The name or IP address at which env servers on other machines reach the engine."""
     port: int | None = Field(None, ge=0, le=65535)
     """Unset, it is a free port in a training run and 8000 for `treadle inference`."""
@@ -84,7 +88,45 @@ class InferenceConfig(Config):
         flags = {key.lstrip("-").replace("_", "-"): value for key, value in given.items()}
         if own := [f"{flag} {_OWN_VLLM_FLAGS[flag]}" for flag in flags if flag in _OWN_VLLM_FLAGS]:
             raise ValueError(f"Treadle sets some of these itself: {'; '.join(own)}")
+        for flag in _PARALLEL_SIZES:
+            if (size := flags.get(flag)) is not None and (type(size) is not int or size < 1):
+                raise ValueError(f"{flag} must be a whole number of at least 1, got {size!r}")
         return flags
+
+    @field_validator("advertise_host")
+    @classmethod
+    def _check_advertised(cls, host: str | None) -> str | None:
+        if host is None:
+            return None
+        try:
+            names_a_machine = not ipaddress.ip_address(host).is_unspecified
+        except ValueError:
+            names_a_machine = bool(re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]*", host))
+        if not names_a_machine:
+            raise ValueError(
+                f"expected a name or IP address at which other machines reach this one, got {host!r}. "
+                "Where the engine listens is inference.host, and its port is inference.port"
+            )
+        return host
+
+    @property
+    def tensor_parallel_size(self) -> int:
+        """What pipeline and data parallelism leave of a replica's GPUs."""
+        return self.gpus_per_replica // math.prod(self.vllm.get(flag) or 1 for flag in _PARALLEL_SIZES[1:])
+
+    @model_validator(mode="after")
+    def _fit_parallel_sizes(self) -> Self:
+        """Otherwise vLLM would ask for GPUs that the launcher did not give it, or leave some idle."""
+        if self.backend != "vllm":
+            return self
+        sizes = {flag: self.vllm[flag] for flag in _PARALLEL_SIZES if self.vllm.get(flag)}
+        needed = math.prod(sizes.values())
+        if "gpus_per_replica" not in self.model_fields_set:
+            self.gpus_per_replica = needed
+        elif self.gpus_per_replica % needed or (_PARALLEL_SIZES[0] in sizes and self.gpus_per_replica != needed):
+            given = " and ".join(f"{flag} = {size}" for flag, size in sizes.items())
+            raise ValueError(f"gpus_per_replica is {self.gpus_per_replica}, which does not fit vllm's {given}")
+        return self
 
     @model_validator(mode="after")
     def _check_replicas(self) -> Self:

@@ -17,13 +17,12 @@ def vllm_command(
 ) -> list[str]:
     """`weights` is the folder or hub id to load, and `name` what requests call it."""
     defaults: dict[str, Any] = {"max-model-len": "auto", "disable-uvicorn-access-log": True}
-    if not config.vllm.keys() & {"pipeline-parallel-size", "data-parallel-size"}:
-        defaults["tensor-parallel-size"] = config.gpus_per_replica
     needed: dict[str, Any] = {
         "model": weights,
         "served-model-name": name,
         "dtype": dtype,
         "uds": socket,
+        "tensor-parallel-size": config.tensor_parallel_size,
         "logprobs-mode": "processed_logprobs",
         "generation-config": "vllm",
         "enable-scale-out": True,
@@ -36,8 +35,9 @@ def vllm_command(
 
 
 def vllm_environment(lora_rank: int | None) -> dict[str, str]:
+    """A key in the user's environment is for some other server, and would lock Treadle out of this one."""
     adapters = {} if lora_rank is None else {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
-    return {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", **adapters}
+    return {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_API_KEY": "", **adapters}
 
 
 def _words(flag: str, value: object) -> list[str]:

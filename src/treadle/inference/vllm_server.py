@@ -38,6 +38,8 @@ async def serve_vllm(
     on_ready: Callable[[str], None],
 ) -> None:
     """Serves until it is cancelled, and raises if vLLM ends. `on_ready` gets the base URL."""
+    if model.device.startswith("cuda:"):
+        raise UsageError(f"--model.device: vLLM cannot be told to use {model.device}; choose with CUDA_VISIBLE_DEVICES")
     if config.vllm_python is None:
         require_extra("vllm", "vllm", '--inference.backend "vllm", without --inference.vllm-python,')
     async with AsyncExitStack() as cleanup:

@@ -35,6 +35,10 @@ class Layout:
     def nodes(self) -> int:
         return max(place.node for place in self.trainer + self.engines) + 1
 
+    @property
+    def engine_is_on_trainers_gpus(self) -> bool:
+        return self.uses_gpus and any(place.node == 0 and 0 in place.slots for place in self.engines)
+
 
 def visible_gpus() -> list[str]:
     """This machine's GPUs as CUDA_VISIBLE_DEVICES names them, found without torch."""

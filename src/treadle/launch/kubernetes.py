@@ -7,7 +7,7 @@ from pathlib import Path
 from treadle.core.config import Table, to_table
 from treadle.core.config_files import dump_toml, merge
 from treadle.core.errors import RunError, UsageError
-from treadle.launch.addresses import dns_name
+from treadle.launch.addresses import dns_name, is_loopback
 from treadle.launch.cluster_commands import call
 from treadle.launch.config import RunConfig, TrainingConfig
 from treadle.launch.gpus import Layout
@@ -17,6 +17,7 @@ from treadle.launch.planner import Site, make_plan
 from treadle.launch.ports import Ports
 from treadle.monitor.directory import RunDirectory
 from treadle.orchestrator.config import TimeoutConfig
+from treadle.serve.config import split_address
 
 MANIFESTS = "kubernetes.yaml"
 USER_CONFIG = "user.toml"
@@ -47,6 +48,9 @@ def make_manifests(config: TrainingConfig, layout: Layout, run: RunDirectory, *,
 
 def submit(manifests: Manifests, token: str | None) -> None:
     """The Job owns every other object, so all go when it does. The token travels only through kubectl's stdin."""
+    for key, address in manifests.plan.env_addresses.items():
+        if is_loopback(split_address(address)[0]):
+            raise UsageError(f"orchestrator.env_server_addresses has {key} at {address}, which no pod can reach")
     job, *others = manifests.objects()
     if token:
         others.append(manifests.secret(token))

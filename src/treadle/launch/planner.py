@@ -14,6 +14,9 @@ from treadle.launch.plan import HEAD, Plan, Process, Role
 from treadle.launch.ports import Ports
 from treadle.monitor.directory import file_name
 
+_VLLM_BESIDE_A_TRAINER = {"gpu-memory-utilization": 0.3}
+"""Left to itself, vLLM takes nearly all of a GPU's memory."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Site:
@@ -129,7 +132,10 @@ class _Planner:
         return process
 
     def _set_engine_command(self, process: Process, config: RunConfig, host: str, port: int) -> None:
-        settings = {"model": to_table(config.model), "inference": to_table(config.inference), "seq_len": config.seq_len}
+        inference = to_table(config.inference)
+        if config.inference.backend == "vllm" and self.layout.engine_is_on_trainers_gpus:
+            inference["vllm"] = _VLLM_BESIDE_A_TRAINER | inference["vllm"]
+        settings = {"model": to_table(config.model), "inference": inference, "seq_len": config.seq_len}
         process.reads, lora = "inference.toml", config.trainer.model.lora
         file = self.add_file(process.reads, {**settings, "lora_rank": lora.rank if lora else None})
         process.command = self.site.treadle("inference", "@", file, "--host", host, "--port", str(port))

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Self
 
 from treadle.core.errors import RunError, UsageError
-from treadle.launch.addresses import LOOPBACK
+from treadle.launch.addresses import LOOPBACK, is_loopback
 from treadle.launch.config import RunConfig, TrainingConfig
+from treadle.serve.config import split_address
 
 # Below the range from which systems give ports to outgoing connections, which could take one before its server binds.
 _SPARE_PORTS = range(20000, 32000)
@@ -43,6 +44,9 @@ def reserve_ports(config: TrainingConfig, replicas: int) -> Iterator[Ports]:
     with ExitStack() as held:
         if isinstance(config, RunConfig):
             listed = config.orchestrator.env_server_addresses
+            for host, port in map(split_address, listed.values()):
+                if is_loopback(host):  # Its server may not be up yet, and another source's must not answer for it.
+                    _lock(held, port)
             offsets = [offset for offset, key in enumerate(config.source_keys()) if key not in listed]
             flag = "--orchestrator.env-server-base-port" if config.orchestrator.env_server_base_port else None
             env_base = _reserve(held, env_base, offsets, flag)
@@ -66,10 +70,21 @@ def _reserve(held: ExitStack, base: int, offsets: list[int], chosen_by: str | No
 
 
 def _claim(held: ExitStack, port: int) -> bool:
-    # The TCP port must stay free for the server, so its UDP twin is the lock. The system frees it however we end.
+    return _lock(held, port) and _is_free(port)
+
+
+def _lock(held: ExitStack, port: int) -> bool:
+    """The TCP port must stay free for the server, so its UDP twin is the lock. The system frees it however we end."""
     try:
         held.enter_context(socket.socket(type=socket.SOCK_DGRAM)).bind((LOOPBACK, port))
-        socket.create_server((LOOPBACK, port)).close()
     except (OSError, OverflowError):
+        return False
+    return True
+
+
+def _is_free(port: int) -> bool:
+    try:
+        socket.create_server((LOOPBACK, port)).close()
+    except OSError:
         return False
     return True

@@ -13,7 +13,7 @@ from treadle.orchestrator.curriculum_config import CurriculumConfig
 from treadle.orchestrator.filters.config import FilterBlock, default_filters
 from treadle.orchestrator.older_spellings import modernise
 from treadle.orchestrator.source_config import OnlineEvalConfig, SourceConfig, TrainConfig
-from treadle.serve.config import Address
+from treadle.serve.config import Address, split_address
 
 
 class CheckpointConfig(Config):
@@ -130,6 +130,13 @@ class OrchestratorConfig(Config):
             raise ValueError(
                 f"env_server_addresses names no source: {', '.join(unknown)}. Valid keys: {', '.join(valid)}"
             )
+        for key, address in self.env_server_addresses.items():
+            host, port = split_address(address)
+            if host in ("*", "0.0.0.0", "::") or not port:
+                raise ValueError(
+                    f"env_server_addresses has {key} at {address}, which only says where a server listens. "
+                    "Give the host and port at which to call it"
+                )
         return self
 
     @model_validator(mode="after")
