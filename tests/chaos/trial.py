@@ -1,0 +1,122 @@
+"""One seed: a run, its fault, a resume if it stopped, and the checks."""
+
+import ctypes
+import shutil
+import signal
+import traceback
+from contextlib import ExitStack, contextmanager, suppress
+
+import psutil
+
+from tests.chaos.checks import check_files, check_finished
+from tests.chaos.faults import Missed, fill_disk, signal_victim, small_disk
+from tests.support.waiting import has_ended, wait_until
+from treadle.core.processes import Child, treadle_command
+from treadle.monitor.directory import RunDirectory
+
+_PR_SET_CHILD_SUBREAPER = 36
+_ATTEMPTS = 3
+
+
+def try_scenario(scenario, scratch, model, deadline):
+    """Its outcome, and what the run said or what went wrong. Only a failure leaves its folder in `scratch`."""
+    # Orphans become this process's children, so none can go unseen.
+    assert ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
+    folder = scratch / f"seed-{scenario.seed}"
+    for _ in range(_ATTEMPTS):
+        folder.mkdir()
+        try:
+            with ExitStack() as cleanup:
+                result = _Trial(scenario, folder, deadline, cleanup).play(model)
+        except Missed:
+            result = None
+        except Exception:
+            return "FAILED", f"{traceback.format_exc(limit=-2)}Its files are in {folder}"
+        shutil.rmtree(folder)
+        if result:
+            return result
+    return "FAILED", f"the fault missed its moment {_ATTEMPTS} times"
+
+
+class _Trial:
+    def __init__(self, scenario, folder, deadline, cleanup):
+        self._scenario, self._folder, self._deadline = scenario, folder, deadline
+        disk = cleanup.enter_context(small_disk(folder / "disk")) if scenario.victim == "disk" else folder
+        self._run, self._filler = RunDirectory(disk / "run"), disk / "filler"
+        if disk != folder:
+            cleanup.callback(shutil.copytree, disk, folder / "disk-copy")
+        cleanup.callback(_end_descendants)
+
+    def play(self, model):
+        scenario, path = self._scenario, self._run.path
+        config = scenario.write_config(self._folder, model, self._deadline)
+        with self._launched("first", "@", config, "-o", path) as launcher:
+            if scenario.victim == "disk":
+                fill_disk(scenario, self._run, launcher, self._filler)
+            else:
+                signal_victim(scenario, self._run, launcher, self._deadline)
+            status, said = self._ending("first", launcher)
+        message = ""
+        if status:
+            assert not scenario.must_recover, f"it stopped:\n{said}"
+            message = self._check_stop(status, said)
+            self._resume()
+        assert status or scenario.must_recover or scenario.moment == "start-up", "the fault went unnoticed"
+        self._check_none_left()
+        check_finished(path)
+        return "resumed" if status else "recovered", message
+
+    def _check_stop(self, status, said):
+        scenario = self._scenario
+        if (scenario.victim, scenario.fault) == ("launcher", "kill"):
+            assert status == -signal.SIGKILL
+            return ""
+        assert status == (128 + signal.SIGTERM if scenario.victim == "launcher" else 1), said
+        message = said[said.rfind("\nerror: ") + 1 :] if status == 1 else said.splitlines()[-1]
+        assert scenario.named_cause in message.splitlines()[0] and f"--resume {self._run.path}" in said, said
+        return message.splitlines()[0]
+
+    def _resume(self):
+        scenario, path = self._scenario, self._run.path
+        if not (scenario.is_hasty and scenario.victim == "launcher"):
+            self._check_none_left()
+            check_files(path)
+        if scenario.is_hasty and scenario.victim == "disk":
+            with self._launched("hasty", "--resume", path) as launcher:
+                status, said = self._ending("hasty", launcher)
+            assert status == 1 and scenario.named_cause in said, said
+        self._filler.unlink(missing_ok=True)
+        with self._launched("resumed", "--resume", path) as launcher:
+            status, said = self._ending("resumed", launcher)
+        assert status == 0, f"the resumed run stopped:\n{said}"
+
+    @contextmanager
+    def _launched(self, name, *arguments):
+        with (self._folder / f"{name}.log").open("wb") as output:
+            launcher = Child(treadle_command("rl", *map(str, arguments)), output=output)
+        try:
+            yield launcher
+        finally:
+            launcher.stop()
+
+    def _ending(self, name, launcher):
+        wait_until(lambda: launcher.poll() is not None, timeout=20 * self._deadline)
+        said = (self._folder / f"{name}.log").read_text()
+        assert "Traceback" not in said, said
+        return launcher.poll(), said
+
+    def _check_none_left(self):
+        psutil.wait_procs(_descendants(), timeout=self._deadline)
+        left = [process.cmdline() for process in _descendants() if not has_ended(process)]
+        assert not left, f"still running: {left}"
+
+
+def _descendants():
+    return psutil.Process().children(recursive=True)
+
+
+def _end_descendants():
+    for process in _descendants():
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(_descendants(), timeout=10)
