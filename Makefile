@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install quickstart test test-services lint
+.PHONY: install quickstart test test-services lint bench
 
 install: .venv/.installed-dev
 
@@ -27,3 +27,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# It installs the peers in .venv-peers. Run it on an idle machine.
+bench: install
+	$(BIN)/python benchmarks/run.py $(ARGS)

@@ -1,50 +1,102 @@
-"""What the benchmarks share: peers in their own environments, and commands run under watch."""
+"""Runs the sides of a benchmark: peers in their own environments, and every command under watch."""
 
+import json
 import subprocess
 import sys
+import tempfile
 import time
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from importlib.metadata import distributions
 from pathlib import Path
-from statistics import median
+from typing import Any, NamedTuple
 
 import psutil
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from treadle.core.processes import Child
 
 BENCHMARKS = Path(__file__).resolve().parent
-PEERS = BENCHMARKS / "peers"
+SIDES = BENCHMARKS / "sides"
+
+_INSTALL_TIMEOUT = 3600
+_SAMPLE_SECONDS = 0.2
+CHILD_ENV = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "PYTHONDONTWRITEBYTECODE": "",  # If it were set, start-up would include compiling every import, every time.
+}
+
+
+class SideFailed(Exception):
+    """A side crashed, hung, or did other work than it was given."""
+
+
+class Finished(NamedTuple):
+    seconds: float
+    peak_gb: float
+    """Resident memory, summed over the command's processes."""
+
+
+def run_watched(command: Sequence[object], env: Mapping[str, str] | None = None, timeout: float = 7200) -> Finished:
+    """Runs a command to its end. Its output is shown only if it fails."""
+    words = list(map(str, command))
+    with tempfile.TemporaryFile() as log:
+        began, peak = time.monotonic(), 0
+        child = Child(words, output=log, env={**CHILD_ENV, **(env or {})})
+        try:
+            while (status := child.poll()) is None and time.monotonic() < began + timeout:
+                peak = max(peak, _resident_bytes(child.pid))
+                time.sleep(_SAMPLE_SECONDS)
+        finally:
+            child.stop()
+        if status != 0:
+            outcome = f"took over {timeout:g} s" if status is None else f"exited with {status}"
+            log.seek(0)
+            raise SideFailed(f"{' '.join(words)} {outcome}:\n{log.read().decode(errors='replace')[-3000:]}")
+    return Finished(time.monotonic() - began, peak / 1e9)
+
+
+def run_side(program: str, job: Mapping[str, Any], peer: str | None = None) -> dict[str, Any]:
+    """Gives sides/<program>.py its job, in the peer's environment or else in this one, and returns its result."""
+    python = peer_python(peer) if peer else sys.executable
+    with tempfile.TemporaryDirectory() as scratch:
+        job_file, result_file = Path(scratch, "job.json"), Path(scratch, "result.json")
+        job_file.write_text(json.dumps(job))
+        finished = run_watched([python, SIDES / f"{program}.py", job_file, result_file])
+        return json.loads(result_file.read_text()) | {"peak_gb": finished.peak_gb}
 
 
 def peer_python(name: str) -> Path:
-    """The interpreter of an environment that has the pins in peers/<name>.txt."""
-    folder, pins = BENCHMARKS.parent / ".venv-peers" / name, PEERS / f"{name}.txt"
+    """The interpreter of .venv-peers/<name>, which is first brought into line with peers/<name>.txt."""
+    folder, pins = BENCHMARKS.parent / ".venv-peers" / name, BENCHMARKS / "peers" / f"{name}.txt"
+    present = installed(folder)
+    wanted = [Requirement(pin) for line in pins.read_text().splitlines() if (pin := line.partition("#")[0].strip())]
+    if not all(present.get(canonicalize_name(pin.name), "0") in pin.specifier for pin in wanted):
+        print(f"installing {pins.name} in {folder}", file=sys.stderr)
+        install(folder, "--requirement", pins)
+    return folder / "bin" / "python"
+
+
+def install(folder: Path, *arguments: object) -> None:
+    """The environment gets no pip of its own, so it holds only what was asked for."""
     python = folder / "bin" / "python"
     if not python.exists():
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-    subprocess.run([sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "-r", pins], check=True)
-    return python
+        subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True, timeout=_INSTALL_TIMEOUT)
+    run_watched([sys.executable, "-m", "pip", "--python", python, "install", *arguments], timeout=_INSTALL_TIMEOUT)
 
 
-def run_watched(command: list[str], log: Path, timeout: float = 7200) -> float:
-    """Runs a command to its end. Returns its peak resident memory in GB, summed over its processes."""
-    with log.open("wb") as output:
-        child = Child(command, output=output)
-    deadline, peak = time.monotonic() + timeout, 0
-    try:
-        while (status := child.poll()) is None and time.monotonic() < deadline:
-            with suppress(psutil.Error):
-                root = psutil.Process(child.pid)
-                peak = max(peak, sum(each.memory_info().rss for each in [root, *root.children(recursive=True)]))
-            time.sleep(0.5)
-    finally:
-        child.stop()
-    if status != 0:
-        outcome = f"took over {timeout:g} s" if status is None else f"exited with {status}"
-        sys.exit(f"{' '.join(command)} {outcome}:\n{log.read_text(errors='replace')[-3000:]}")
-    return peak / 1e9
+def installed(folder: Path) -> dict[str, str]:
+    """The version of each package in an environment."""
+    found = distributions(path=list(map(str, folder.glob("lib/*/site-packages"))))
+    return {canonicalize_name(package.name): package.version for package in found}
 
 
-def spread(values: list[float], unit: str) -> str:
-    """The median, and the range if there are several."""
-    ends = f" ({min(values):.3g} to {max(values):.3g})" if len(values) > 1 else ""
-    return f"{median(values):.3g} {unit}{ends}"
+def _resident_bytes(pid: int) -> int:
+    total = 0
+    with suppress(psutil.Error):
+        root = psutil.Process(pid)
+        for process in [root, *root.children(recursive=True)]:
+            with suppress(psutil.Error):  # It may end at any moment.
+                total += process.memory_info().rss
+    return total

@@ -1,38 +1,28 @@
-"""W6: episodes per second through an env server, Treadle against verifiers.
+"""W6: episodes per second through an env server, Treadle against verifiers, on one instant local endpoint.
 
-    python benchmarks/w6_eval_throughput.py [--tasks 5000] [--repeats 3] [--out result.json]
-
-Both evaluate the same one-turn tasks on one instant local endpoint, 128 in flight, and write their traces.
-They take turns, each with one worker and with two, and each side's better median is its figure.
 The rate is taken at the endpoint, from the first request to the last, so it leaves out start-up on both sides.
-
-The peer is installed in .venv-peers/verifiers from peers/verifiers.txt. It runs as `vf-eval`, the command that puts
-a classic environment behind its env server. That command uploads nothing unless asked to.
+The peer runs as `vf-eval`, which puts a classic environment behind its env server and uploads nothing unless asked.
 """
 
-import argparse
 import asyncio
 import json
-import os
-import shutil
-import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, median
 
 import msgspec
 from aiohttp import web
+from harness import SIDES, SideFailed, peer_python, run_watched
+from workload import Comparison, Run, Settings, Workload
 
-from treadle.core.processes import Child, run_async, treadle_command
+from treadle.core.processes import run_async, treadle_command
 
-PEERS = Path(__file__).resolve().parent / "peers"
-PEER_VENV = PEERS.parents[1] / ".venv-peers" / "verifiers"
 IN_FLIGHT = 128
+WORKERS = (1, 2)
 MODEL = "instant"
 KEY_VAR = "W6_API_KEY"
 
@@ -59,14 +49,6 @@ class Endpoint:
         return web.Response(body=msgspec.json.encode(completion), content_type="application/json")
 
 
-@dataclass
-class Measurement:
-    side: str
-    workers: int
-    episodes_per_second: float
-    seconds_with_start_up: float
-
-
 @asynccontextmanager
 async def instant_endpoint() -> AsyncIterator[Endpoint]:
     endpoint = Endpoint()
@@ -78,15 +60,6 @@ async def instant_endpoint() -> AsyncIterator[Endpoint]:
         yield endpoint
     finally:
         await runner.cleanup()
-
-
-def install_peer() -> None:
-    python, pins = PEER_VENV / "bin" / "python", PEERS / "verifiers.txt"
-    uv = shutil.which("uv")
-    if not python.exists():
-        subprocess.run([sys.executable, "-m", "venv", PEER_VENV], check=True)
-    install = [uv, "pip", "install", "--python", python] if uv else [python, "-m", "pip", "install"]
-    subprocess.run([*install, "--quiet", "-r", pins], check=True)
 
 
 def write_tasks(path: Path, count: int) -> float:
@@ -106,7 +79,8 @@ def treadle_run(tasks: Path, base_url: str, workers: int, output: Path) -> list[
 
 def verifiers_run(tasks: Path, base_url: str, workers: int, output: Path) -> list[str]:
     return [
-        *(str(PEER_VENV / "bin" / "vf-eval"), "verifiers_w6", "--env-args", json.dumps({"path": str(tasks)})),
+        str(peer_python("verifiers").with_name("vf-eval")),
+        *("verifiers_env", "--env-args", json.dumps({"path": str(tasks)})),
         *("--model", MODEL, "--api-base-url", base_url, "--api-key-var", KEY_VAR, "--output-dir", str(output)),
         *("--num-examples", "-1", "--rollouts-per-example", "1", "--max-concurrent", str(IN_FLIGHT)),
         *("--num-workers", str(workers), "--save-results", "--disable-tui", "--abbreviated-summary"),
@@ -115,77 +89,54 @@ def verifiers_run(tasks: Path, base_url: str, workers: int, output: Path) -> lis
 
 
 def stored_rewards(side: str, output: Path) -> list[float]:
-    (path,) = output.rglob("traces.jsonl" if side == "treadle" else "results.jsonl")
+    (path,) = output.rglob("traces.jsonl" if side == "Treadle" else "results.jsonl")
     records = map(json.loads, path.read_text().splitlines())
-    return [(record["traces"][0] if side == "treadle" else record)["reward"] for record in records]
+    return [(record["traces"][0] if side == "Treadle" else record)["reward"] for record in records]
 
 
-async def execute(command: list[str], log: Path, timeout: float) -> None:
-    env = {KEY_VAR: "unused", "PYTHONPATH": str(PEERS), "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    env["PYTHONDONTWRITEBYTECODE"] = ""  # Otherwise start-up would include compiling every import, every time.
-    with log.open("wb") as output:
-        child = Child(command, output=output, env=env)
-    deadline = time.monotonic() + timeout
-    try:
-        while (status := child.poll()) is None and time.monotonic() < deadline:
-            await asyncio.sleep(0.05)
-    finally:
-        child.stop()
-    if status != 0:
-        outcome = f"took over {timeout:g} s" if status is None else f"exited with {status}"
-        sys.exit(f"{' '.join(command)} {outcome}:\n{log.read_text(errors='replace')[-3000:]}")
-
-
-async def measure(side: str, workers: int, endpoint: Endpoint, options: argparse.Namespace) -> Measurement:
+async def run_once(side: str, workers: int, count: int) -> Run:
     with tempfile.TemporaryDirectory() as scratch:
         tasks, output = Path(scratch, "tasks.jsonl"), Path(scratch, "run")
-        expected = write_tasks(tasks, options.tasks)
-        command = {"treadle": treadle_run, "verifiers": verifiers_run}[side](tasks, endpoint.base_url, workers, output)
-        endpoint.arrivals.clear()
-        began = time.perf_counter()
-        await execute(command, Path(scratch, "log"), options.timeout)
-        seconds = time.perf_counter() - began
+        expected = write_tasks(tasks, count)
+        env = {KEY_VAR: "unused", "HF_HUB_OFFLINE": "1"} | ({} if side == "Treadle" else {"PYTHONPATH": str(SIDES)})
+        async with instant_endpoint() as endpoint:
+            command = (treadle_run if side == "Treadle" else verifiers_run)(tasks, endpoint.base_url, workers, output)
+            finished = await asyncio.to_thread(run_watched, command, env)
         rewards = stored_rewards(side, output)
     requests = len(endpoint.arrivals)
-    if not len(rewards) == requests == options.tasks or fmean(rewards) != expected:
-        sys.exit(f"{side} made {requests} requests and stored {len(rewards)} episodes of mean reward {fmean(rewards)}")
-    return Measurement(side, workers, (requests - 1) / (endpoint.arrivals[-1] - endpoint.arrivals[0]), seconds)
+    if not len(rewards) == requests == count or fmean(rewards) != expected:
+        raise SideFailed(f"{side} made {requests} requests and stored {len(rewards)} rewards, of sum {sum(rewards)}")
+    rate = (requests - 1) / (endpoint.arrivals[-1] - endpoint.arrivals[0])
+    return {"side": side, "workers": workers, "tasks": count, "episodes_per_second": rate, **finished._asdict()}
 
 
-async def compare(options: argparse.Namespace) -> list[Measurement]:
-    runs = []
-    async with instant_endpoint() as endpoint:
-        for workers in options.workers * options.repeats:
-            for side in ("treadle", "verifiers"):
-                runs.append(run := await measure(side, workers, endpoint, options))
-                rate, seconds = run.episodes_per_second, run.seconds_with_start_up
-                print(f"{side:<10} workers {workers}  {rate:7.1f} episodes/s  {seconds:5.1f} s in all", flush=True)
-    return runs
+def measure(settings: Settings) -> Iterator[Run]:
+    """The first round tries each size of pool, and the later ones use each side's best."""
+    if settings.tasks <= IN_FLIGHT:
+        raise SideFailed(f"--tasks must be above the {IN_FLIGHT} that are sent at once")
+    sides = ["Treadle", "verifiers"] if settings.peers else ["Treadle"]
+    trials = []
+    for workers in WORKERS:
+        for side in sides:
+            trials.append(run_async(run_once(side, workers, settings.tasks)))
+            yield trials[-1]
+    for _ in range(settings.repeats - 1):
+        for side in sides:
+            yield run_async(run_once(side, best_pool(trials, side), settings.tasks))
 
 
-def best_rate(runs: list[Measurement], side: str) -> float:
-    return max(
-        median(run.episodes_per_second for run in runs if (run.side, run.workers) == (side, workers))
-        for workers in {run.workers for run in runs}
-    )
+def rates(runs: list[Run], side: str, workers: int) -> list[float]:
+    return [run["episodes_per_second"] for run in runs if (run["side"], run["workers"]) == (side, workers)]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--tasks", type=int, default=5000)
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--workers", type=int, nargs="+", default=[1, 2], help="the pool sizes to try on each side")
-    parser.add_argument("--timeout", type=float, default=900, help="seconds for one run")
-    parser.add_argument("--out", type=Path, help="a JSON file for every measurement")
-    options = parser.parse_args()
-    install_peer()
-    runs = run_async(compare(options))
-    ours, theirs = best_rate(runs, "treadle"), best_rate(runs, "verifiers")
-    print(f"treadle {ours:.0f} episodes/s, verifiers {theirs:.0f} episodes/s: {ours / theirs:.1f} times as fast")
-    if options.out:
-        result = {"tasks": options.tasks, "cores": os.cpu_count(), "treadle": ours, "verifiers": theirs}
-        options.out.write_text(json.dumps({**result, "runs": [asdict(run) for run in runs]}, indent=2) + "\n")
+def best_pool(runs: list[Run], side: str) -> int:
+    return max(WORKERS, key=lambda workers: median(rates(runs, side, workers) or [0]))
 
 
-if __name__ == "__main__":
-    main()
+def compare(runs: list[Run]) -> list[Comparison]:
+    ours, theirs = (rates(runs, side, best_pool(runs, side)) for side in ("Treadle", "verifiers"))
+    label = f"Eval of {runs[0]['tasks']:,} tasks"
+    return [Comparison(label, "episodes/s", ours, "verifiers", theirs, higher_is_better=True, target=8)]
+
+
+WORKLOAD = Workload(measure, compare)

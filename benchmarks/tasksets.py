@@ -31,9 +31,12 @@ class Stories(HashScored):
 class UnevenWaits(HashScored):
     """Each episode waits once, as on a tool: 0.1 s, or 3 s in one of twenty. A random model cannot call a real one."""
 
+    class Config(td.TasksetConfig):
+        seed: int = 0
+
     def __init__(self, config):
         super().__init__(config)
-        self._draw = random.Random(0)
+        self._draw = random.Random(config.seed)
 
     def task(self, idx):
         return td.Task(prompt=f"Say {idx}")

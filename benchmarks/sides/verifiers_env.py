@@ -1,4 +1,4 @@
-"""The peer side of benchmark W6: a classic verifiers environment, which `vf-eval verifiers_w6` imports."""
+"""W6: a classic verifiers environment, which `vf-eval verifiers_env` imports."""
 
 import json
 from pathlib import Path

@@ -1,0 +1,36 @@
+"""W5: the built-in engine with its default settings, called in process as its peers are."""
+
+import asyncio
+
+import numpy as np
+from job import read_job, time_generation
+
+from treadle.clients.token_api import GenerateRequest
+from treadle.inference.config import InferenceConfig
+from treadle.inference.engine import Engine
+from treadle.models.config import ModelConfig
+from treadle.models.loading import load_model
+
+
+def main() -> None:
+    job = read_job()
+    policy = load_model(ModelConfig(name=job.model, device="cpu", dtype="float32"))
+    policy.end_token_ids = frozenset()
+    engine = Engine(policy, InferenceConfig())
+
+    async def generate(prompts: list[list[int]], new_tokens: int) -> list[list[int]]:
+        repeated = [np.array(prompt, np.int32) for prompt in prompts for _ in range(job.samples)]
+        requests = [
+            GenerateRequest(model=job.model, prompt_ids=ids, max_tokens=new_tokens, seed=job.seed * len(repeated) + i)
+            for i, ids in enumerate(repeated)
+        ]
+        return [each.token_ids.tolist() for each in await asyncio.gather(*map(engine.generate, requests))]
+
+    try:
+        time_generation(job, lambda *arguments: asyncio.run(generate(*arguments)))
+    finally:
+        engine.close()
+
+
+if __name__ == "__main__":
+    main()
