@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
-from treadle.core.config import BareFlag, Config, FlagText, Table, alternatives, is_block
-from treadle.core.config_files import merge, read_toml
+from treadle.core.config import BareFlag, Config, FlagText, Table, alternatives, is_block, to_table
+from treadle.core.config_files import dump_toml, merge, read_toml
 from treadle.core.errors import UsageError
 
 _FLAG = re.compile(r"--[a-zA-Z]|-[a-zA-Z]\d*$")
@@ -91,6 +91,11 @@ def parse_command(
         print(render_help(config_class, invocation.table, prog, about, short, positional, launch_flags))
         sys.exit(0)
     return invocation
+
+
+def print_config(config: Config) -> None:
+    """What --dry-run writes to stdout."""
+    print(dump_toml(to_table(config)), end="")
 
 
 def set_key(table: Table, dotted: str, value: Any) -> None:

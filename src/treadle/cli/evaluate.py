@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from treadle.cli.arguments import Invocation, parse_command, set_key
+from treadle.cli.arguments import Invocation, parse_command, print_config, set_key
 from treadle.cli.function_models import NOT_UNDER_SERVER, import_function, names_function
 from treadle.core.config import Table, to_table, validate
-from treadle.core.config_files import dump_toml, merge, read_toml
+from treadle.core.config_files import merge, read_toml
 from treadle.core.errors import UsageError, require_extra
 from treadle.core.plugins import id_of, refuse_during_import, require_importable
 from treadle.envs.config import env_name
@@ -45,7 +45,7 @@ def main(argv: list[str]) -> None:
     if invocation.dry_run:
         if invocation.output and not invocation.resume:
             _directory(config, invocation).write_config(to_table(config))
-        print(dump_toml(to_table(config)), end="")
+        print_config(config)
         return
 
     from treadle.core.processes import run_async

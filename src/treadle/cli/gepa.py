@@ -4,10 +4,9 @@ import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from treadle.cli.arguments import parse_command
+from treadle.cli.arguments import parse_command, print_config
 from treadle.cli.function_models import NOT_UNDER_SERVER, import_function, names_function
 from treadle.core.config import to_table, validate
-from treadle.core.config_files import dump_toml
 from treadle.core.errors import UsageError, require_extra
 from treadle.envs.config import env_name
 from treadle.evals.gepa_config import GepaConfig
@@ -32,7 +31,7 @@ def main(argv: list[str]) -> None:
     if invocation.dry_run:
         if invocation.output:
             _directory(config, invocation.output).write_config(to_table(config))
-        print(dump_toml(to_table(config)), end="")
+        print_config(config)
     else:
         _search(config, invocation.output)
 

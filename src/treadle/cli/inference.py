@@ -4,9 +4,8 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field
 
-from treadle.cli.arguments import parse_command
-from treadle.core.config import Config, to_table, validate
-from treadle.core.config_files import dump_toml
+from treadle.cli.arguments import parse_command, print_config
+from treadle.core.config import Config, validate
 from treadle.core.errors import require_extra
 from treadle.inference.config import InferenceConfig
 from treadle.models.config import ModelConfig
@@ -39,7 +38,7 @@ def main(argv: list[str]) -> None:
     )
     config = validate(InferenceCommandConfig, {"model": {}} | invocation.table)
     if invocation.dry_run:
-        print(dump_toml(to_table(config)), end="")
+        print_config(config)
     else:
         _run(config)
 

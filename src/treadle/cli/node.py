@@ -1,14 +1,13 @@
 """`treadle node`: one machine's share of a plan. It is a Slurm job's step, or the command of a Kubernetes Job."""
 
 import argparse
-import os
-import signal
-import sys
 from pathlib import Path
 
+from treadle.core.access import shared_token
 from treadle.core.config import validate
 from treadle.core.config_files import read_toml
 from treadle.core.errors import UsageError
+from treadle.core.processes import exit_on_sigterm
 from treadle.launch.config import TrainingConfig
 from treadle.launch.kubernetes import USER_CONFIG
 from treadle.launch.launcher import supervise
@@ -16,7 +15,6 @@ from treadle.launch.local import run_locally
 from treadle.launch.plan import HEAD, Plan, read_plan, write_launch_files
 from treadle.monitor.directory import RunDirectory
 from treadle.orchestrator.checkpoints import find_checkpoint, rewind
-from treadle.serve.wire import TOKEN_VARIABLE
 
 
 def main(argv: list[str]) -> None:
@@ -25,14 +23,14 @@ def main(argv: list[str]) -> None:
     parser.add_argument("machine")
     parser.add_argument("--resume", action="store_true", help="go on even if the config has changed")
     given = parser.parse_args(argv)
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    exit_on_sigterm()
 
     plan = read_plan(given.plan)
     if (processes := plan.by_machine().get(given.machine)) is None:
         raise UsageError(f"{given.plan} has no machine called {given.machine}")
     table = read_toml(Path(plan.config))
     config = validate(TrainingConfig, {key: table[key] for key in TrainingConfig.model_fields if key in table})
-    run, token = RunDirectory(Path(plan.run_dir)), os.environ.get(TOKEN_VARIABLE, "").strip()
+    run, token = RunDirectory(Path(plan.run_dir)), shared_token()
     if given.machine != HEAD:
         run_locally(processes, run, token=token, deployment=config.deployment, on_poll=lambda _: None)
         return

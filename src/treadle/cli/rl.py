@@ -1,16 +1,15 @@
 """`treadle rl` and `treadle.train`."""
 
 import os
-import signal
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from treadle.cli.arguments import Invocation, parse_command
+from treadle.cli.arguments import Invocation, parse_command, print_config
 from treadle.cli.run_config import resolve_run_config
-from treadle.core.config import Table, to_table
-from treadle.core.config_files import dump_toml, merge, read_toml
+from treadle.core.config import Table
+from treadle.core.config_files import merge, read_toml
 from treadle.core.plugins import refuse_during_import
+from treadle.core.processes import exit_on_sigterm
 from treadle.launch.config import RunConfig
 
 if TYPE_CHECKING:
@@ -27,9 +26,9 @@ def main(argv: list[str]) -> None:
         from treadle.launch.launcher import dry_run
 
         dry_run(config, None if invocation.resume else invocation.output)
-        print(dump_toml(to_table(config)), end="")
+        print_config(config)
     else:
-        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        exit_on_sigterm()
         _launch(config, invocation)
 
 

@@ -3,9 +3,8 @@
 from pydantic import Field
 
 from treadle.bridges.config import EnvOrLegacy
-from treadle.cli.arguments import parse_command
+from treadle.cli.arguments import parse_command, print_config
 from treadle.core.config import to_table, validate
-from treadle.core.config_files import dump_toml
 from treadle.serve.config import ServeConfig
 
 
@@ -28,7 +27,7 @@ def main(argv: list[str]) -> None:
     )
     config = validate(ServeCommandConfig, invocation.table)
     if invocation.dry_run:
-        print(dump_toml(to_table(config)), end="")
+        print_config(config)
         return
 
     from treadle.core.processes import run_async, setup_logging

@@ -1,14 +1,13 @@
 """`treadle sft`."""
 
-import signal
 import sys
 from pathlib import Path
 
-from treadle.cli.arguments import Invocation, parse_command
+from treadle.cli.arguments import Invocation, parse_command, print_config
 from treadle.core.config import to_table, validate
-from treadle.core.config_files import dump_toml
 from treadle.core.errors import require_extra
 from treadle.core.plugins import require_importable
+from treadle.core.processes import exit_on_sigterm
 from treadle.launch.sft_config import SFTRunConfig
 
 
@@ -22,9 +21,9 @@ def main(argv: list[str]) -> None:
 
     if invocation.dry_run:
         dry_run(config, None if invocation.resume else invocation.output)
-        print(dump_toml(to_table(config)), end="")
+        print_config(config)
         return
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    exit_on_sigterm()
     if config.deployment.type == "local":  # Checking the data would ask only for [tokens].
         require_extra("train", "torch", "Training")
     if config.deployment.type != "kubernetes":  # There the data is on the cluster's volume, and the driver checks it.

@@ -96,6 +96,11 @@ def treadle_command(*arguments: str) -> list[str]:
     return [sys.executable, "-m", "treadle", *arguments]
 
 
+def exit_on_sigterm() -> None:
+    """For a process with no event loop: SIGTERM unwinds it as Ctrl-C does, so that cleanup runs."""
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+
+
 def run_async(main: Coroutine[Any, Any, T]) -> T:
     """Runs `main` on uvloop where there is one. SIGTERM cancels it as Ctrl-C does, so that cleanup runs."""
     try:

@@ -1,17 +1,16 @@
 """Who can reach whom: host names, the engine's address as env servers see it, and the run's shared secret."""
 
 import ipaddress
-import os
 import re
 import secrets
 from urllib.parse import urlsplit
 
+from treadle.core.access import TOKEN_VARIABLE, shared_token
 from treadle.core.errors import UsageError
 from treadle.core.seeds import derive_seed
 from treadle.launch.config import RunConfig, TrainingConfig
 from treadle.launch.plan import Plan
 from treadle.serve.config import split_address
-from treadle.serve.wire import TOKEN_VARIABLE
 
 LOOPBACK = "127.0.0.1"
 EVERYWHERE = "0.0.0.0"
@@ -52,7 +51,7 @@ def unreachable_engine(plan: Plan) -> str | None:
 
 def run_token(config: TrainingConfig, plan: Plan) -> str | None:
     """The user's token, or else a fresh one. Servers that are managed elsewhere could not be told a fresh one."""
-    if token := os.environ.get(TOKEN_VARIABLE, "").strip():
+    if token := shared_token():
         return token
     listed = listed_sources(config)
     if not listed:

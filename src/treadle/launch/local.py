@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from treadle.core.access import TOKEN_VARIABLE
 from treadle.core.errors import RunError, TreadleError, UsageError
 from treadle.core.heartbeat import HeartbeatListener
 from treadle.core.processes import Child
@@ -17,7 +18,6 @@ from treadle.launch.gpus import visible_gpus
 from treadle.launch.plan import Process
 from treadle.monitor.directory import RunDirectory
 from treadle.monitor.text import printable
-from treadle.serve.wire import TOKEN_VARIABLE
 
 _POLL_SECONDS = 0.1
 _TAIL_LINES = 20

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from math import ceil
 from pathlib import Path
 
+from treadle.core.access import TOKEN_VARIABLE
 from treadle.core.config import Table
 from treadle.core.errors import UsageError
 from treadle.launch.addresses import dns_name
 from treadle.launch.deployment import KubernetesConfig, PodConfig
 from treadle.launch.plan import HEAD, Plan, Process
-from treadle.serve.wire import TOKEN_VARIABLE
 
 FILES = Path("/run/treadle")
 """Where a pod finds the plan's files."""

@@ -34,6 +34,7 @@ class RunDirectory:
         self.config = path / "config.toml"
         self.traces = path / "traces.jsonl"
         self.metrics = path / "metrics.jsonl"
+        self.tokens = path / "tokens.jsonl"
         self.summary = path / "summary.json"
         self.checkpoints = path / "checkpoints"
         self.weights = path / "weights"

@@ -16,7 +16,6 @@ from treadle.monitor.directory import RunDirectory
 from treadle.monitor.records import cut_back
 
 CHECKPOINT_FORMAT = 1
-TOKEN_EXPORT = "tokens.jsonl"
 _MANIFEST = "orchestrator.json"
 _PARTIAL = ".partial"
 
@@ -118,7 +117,7 @@ async def write_checkpoint(
 
 
 def _growing_files(run: RunDirectory) -> list[Path]:
-    return [run.traces, run.metrics, run.path / TOKEN_EXPORT]
+    return [run.traces, run.metrics, run.tokens]
 
 
 def _by_step(parent: Path) -> dict[int, Path]:

@@ -8,7 +8,6 @@ from treadle.monitor.directory import RunDirectory
 from treadle.monitor.records import JsonlWriter, Row
 from treadle.monitor.text import printable
 from treadle.orchestrator.batch import Batch
-from treadle.orchestrator.checkpoints import TOKEN_EXPORT
 from treadle.orchestrator.trainer_client import StepResult
 
 log = logging.getLogger(__name__)
@@ -18,7 +17,7 @@ class Journal:
     def __init__(self, run: RunDirectory, cleanup: AsyncExitStack, *, export_tokens: bool) -> None:
         self._traces = cleanup.enter_context(JsonlWriter(run.traces))
         self._metrics = cleanup.enter_context(JsonlWriter(run.metrics))
-        self._tokens = cleanup.enter_context(JsonlWriter(run.path / TOKEN_EXPORT)) if export_tokens else None
+        self._tokens = cleanup.enter_context(JsonlWriter(run.tokens)) if export_tokens else None
 
     def write_episode(self, episode: Episode) -> None:
         self._traces.append(episode)

@@ -1,7 +1,6 @@
 """The orchestrator's side of the trainer: samples go in flat, travel as trees, and results come back flat."""
 
 import asyncio
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, TypeVar
@@ -11,6 +10,7 @@ import msgspec
 import numpy as np
 
 from treadle.clients.token_api import Scores
+from treadle.core.access import shared_token
 from treadle.core.codec import Floats, Ints, from_wire, to_wire
 from treadle.core.errors import RunError
 from treadle.core.samples import Sample, TokenCounts
@@ -45,7 +45,7 @@ class TrainerClient:
 
     async def __aenter__(self) -> Self:
         headers = {"Content-Type": api.CONTENT_TYPE}
-        if token := os.environ.get("TREADLE_TOKEN"):
+        if token := shared_token():
             headers["Authorization"] = f"Bearer {token}"
         # A kept connection could be closed by the trainer just as a step is sent on it.
         self._session = aiohttp.ClientSession(

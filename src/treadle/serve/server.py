@@ -9,6 +9,7 @@ from typing import NoReturn, Self
 
 import zmq
 
+from treadle.core.access import TOKEN_VARIABLE
 from treadle.core.codec import to_wire
 from treadle.core.errors import TreadleError, UsageError
 from treadle.core.limits import MAX_FRAME_BYTES
@@ -44,7 +45,7 @@ class EnvServer:
         if not ip.is_loopback and not self._token:
             raise UsageError(
                 f"{self.address} can be reached from other machines, so it needs a shared secret: "
-                f"set the environment variable {wire.TOKEN_VARIABLE} here and for each client"
+                f"set the environment variable {TOKEN_VARIABLE} here and for each client"
             )
         self._socket = Socket(zmq.ROUTER, self._receive, self._silence_timeout)
         raw = self._socket.raw
@@ -83,7 +84,7 @@ class EnvServer:
         try:
             request = wire.unpack(frames[1:], Request)
             if self._token and not hmac.compare_digest(request.token, self._token):
-                raise UsageError(f"{wire.TOKEN_VARIABLE} is missing or differs from the server's")
+                raise UsageError(f"{TOKEN_VARIABLE} is missing or differs from the server's")
         except (BadMessage, UsageError) as error:
             logger.warning("Refused a message: %r", str(error))
             self._send(client, Reply(UNASKED, error=wire.as_failure(error)))

@@ -6,13 +6,13 @@ from typing import Literal, TypeVar
 import msgspec
 
 from treadle.clients.errors import FatalModelError
+from treadle.core.access import shared_token
 from treadle.core.codec import from_wire, to_wire
 from treadle.core.errors import RunError, TreadleError, UsageError
 from treadle.core.secrets import redact
 from treadle.core.trace import Failure
 
 PROTOCOL = b"treadle/1\n"
-TOKEN_VARIABLE = "TREADLE_TOKEN"
 
 UNASKED = 0
 """The id of a reply to no request. With an error it fails every request; without, it only tests the connection."""
@@ -78,7 +78,7 @@ def decode(data: bytes | memoryview, kind: type[T]) -> T:
 
 
 def shared_secret() -> bytes:
-    return os.fsencode(os.environ.get(TOKEN_VARIABLE, "").strip())
+    return os.fsencode(shared_token())
 
 
 def as_failure(error: BaseException) -> Failure:

@@ -14,7 +14,7 @@ from treadle.core.samples import TokenCounts
 from treadle.monitor.activity import report_activity
 from treadle.monitor.directory import RunDirectory
 from treadle.monitor.records import JsonlWriter, Row
-from treadle.orchestrator.checkpoints import TOKEN_EXPORT, read_manifest, write_checkpoint
+from treadle.orchestrator.checkpoints import read_manifest, write_checkpoint
 from treadle.orchestrator.config import CheckpointConfig
 from treadle.orchestrator.trainer_client import TrainerClient
 from treadle.sft.dataset import Batch, Dataset
@@ -84,7 +84,7 @@ class _Driver:
     def __init__(self, setup: Setup, run: RunDirectory, state: State, cleanup: ExitStack) -> None:
         self._setup, self._run, self._state = setup, run, state
         self._metrics = cleanup.enter_context(JsonlWriter(run.metrics))
-        self._tokens = cleanup.enter_context(JsonlWriter(run.path / TOKEN_EXPORT)) if setup.export_tokens else None
+        self._tokens = cleanup.enter_context(JsonlWriter(run.tokens)) if setup.export_tokens else None
 
     async def train(self) -> None:
         setup, state = self._setup, self._state
