@@ -53,6 +53,13 @@ def test_without_a_terminal_there_are_plain_lines(show):
     assert "\x1b" not in shown
 
 
+@pytest.mark.parametrize("terminal", [True, False])
+def test_a_warning_gets_a_line_of_its_own_and_stays_on_the_panel(show, terminal):
+    shown = show([{"step": 1, **STEP, "warnings": ["all were truncated"]}], terminal=terminal)
+    assert "warning: all were truncated" in shown
+    assert ("step 1: all were truncated" in shown) == terminal
+
+
 def test_a_step_with_no_update_shows_the_entropy_of_its_samples(show):
     idle = {**STEP, "reward/mean": 1, "tokens/computed": 0}
     shown = show([{"step": 1, **idle}, {"step": 2, **idle, "trainer/entropy": 0}], terminal=False).splitlines()

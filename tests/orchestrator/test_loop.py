@@ -292,6 +292,7 @@ async def test_each_task_is_used_once_per_epoch_across_two_kills(bench):
         epochs[episode.epoch].append((episode.task_idx, episode.slot))
     assert sorted(epochs[0]) == sorted(epochs[1]) == [(task, slot) for task in range(24) for slot in range(4)]
     assert len(set(epochs[2])) == len(epochs[2])
+    assert all(bench.rows()[step - 1]["ledger/in_flight"] for step in (4, 12))  # The two that were resumed.
     assert [row["step"] for row in bench.rows()] == list(range(1, 33))
     assert bench.summary["episodes"] == len(bench.episodes())
 
