@@ -110,3 +110,14 @@ async def test_a_run_can_grow_and_change_how_it_is_run(tmp_path):
     changes = {"num_tasks": 4, "num_rollouts": 2, "max_concurrent": 3, "env.timeout.episode": 99}
     run = await td.evaluate(Echo, model := Model(), resume=tmp_path, **changes)
     assert (len(model.asked), len(set(stored(run))), run.config["num_tasks"]) == (6, 8, 4)
+
+
+async def test_a_run_from_before_a_key_existed_resumes_under_its_default_only(tmp_path):
+    await td.evaluate(Echo, Model(), output_dir=tmp_path, num_tasks=2)
+    config = tmp_path / "config.toml"
+    before, key, after = config.read_text().partition("\nseed = 0\n")
+    assert key
+    config.write_text(f"{before}\n{after}")
+    with pytest.raises(td.UsageError, match="--seed was 0, and is now 1"):
+        await td.evaluate(Echo, Model(), resume=tmp_path, seed=1)
+    assert len(stored(await td.evaluate(Echo, Model(), resume=tmp_path, num_tasks=3))) == 3

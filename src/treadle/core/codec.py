@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 import msgspec
 import numpy as np
 
+from treadle.core.errors import UsageError
 from treadle.core.limits import TOO_DEEP, check_nesting
 from treadle.core.task import StoredTask, Task
 
@@ -17,6 +18,10 @@ Floats = np.ndarray[Any, np.dtype[np.float32]]
 Bools = np.ndarray[Any, np.dtype[np.bool_]]
 
 T = TypeVar("T")
+
+
+class _Versioned(msgspec.Struct):
+    format: int
 
 
 def _to_builtin(value: Any) -> Any:
@@ -109,6 +114,13 @@ def from_json(data: bytes | str, kind: type[T]) -> T:
     """Raises `msgspec.DecodeError` unless `data` is a valid `kind`."""
     record: T = _decoded(_json_decoder(kind), data)
     return record
+
+
+def from_stored_json(data: bytes, kind: type[T], newest_format: int, where: object) -> T:
+    """Like `from_json`, for a record with a `format`. That is read first, since a newer one may not fit `kind`."""
+    if (found := from_json(data, _Versioned).format) > newest_format:
+        raise UsageError(f"{where} has format {found}, from a newer Treadle; upgrade to read it")
+    return from_json(data, kind)
 
 
 def from_outside_json(data: bytes | str, kind: type[T]) -> T:

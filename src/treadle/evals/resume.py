@@ -4,14 +4,16 @@ import logging
 import re
 import tomllib
 from collections.abc import Iterator
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
-from treadle.core.config import Location, Table, flag_name
+from treadle.core.config import Location, Table, flag_name, to_table, validate
 from treadle.core.config_files import dump_toml, read_toml
 from treadle.core.errors import UsageError
 from treadle.core.task import task_hash
 from treadle.envs.config import EnvConfig
+from treadle.evals.config import EvalConfig
 from treadle.evals.plan import EvalPlan, Slots
 from treadle.evals.tasks import loaded_tasks
 from treadle.monitor.directory import RunDirectory
@@ -30,8 +32,10 @@ log = logging.getLogger(__name__)
 
 def require_same_settings(run: RunDirectory, table: Table) -> None:
     """A run that has scored nothing may change anything, such as a misspelt model."""
-    old = dict(_settings(read_toml(run.config)))
-    new = dict(_settings(tomllib.loads(dump_toml(table))))
+    stored = read_toml(run.config)
+    with suppress(UsageError):  # Such as a plugin that has gone, which the comparison then reports.
+        stored = to_table(validate(EvalConfig, stored))  # Keys that Treadle has gained since get their defaults.
+    old, new = (dict(_settings(tomllib.loads(dump_toml(each)))) for each in (stored, table))
     changes = [
         f"{flag_name(key)} was {old.get(key, 'unset')}, and is now {new.get(key, 'unset')}"
         for key in {**old, **new}

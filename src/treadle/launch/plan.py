@@ -5,6 +5,7 @@ from typing import Literal
 
 import msgspec
 
+from treadle.core.codec import from_stored_json
 from treadle.core.errors import UsageError
 from treadle.monitor.directory import RunDirectory
 from treadle.monitor.records import replacing
@@ -83,9 +84,6 @@ def write_launch_files(files: dict[str, str], run: RunDirectory) -> None:
 
 def read_plan(path: Path) -> Plan:
     try:
-        plan = msgspec.json.decode(path.read_bytes(), type=Plan)
+        return from_stored_json(path.read_bytes(), Plan, PLAN_FORMAT, path)
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot read the run's plan from {path}: {error}") from None
-    if plan.format > PLAN_FORMAT:
-        raise UsageError(f"{path} has format {plan.format}, from a newer Treadle; upgrade to read it")
-    return plan

@@ -8,9 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Self, TypeVar
 
-import msgspec
-
-from treadle.core.codec import from_json, to_json
+from treadle.core.codec import from_json, from_stored_json, to_json
 from treadle.core.episode import EPISODE_FORMAT, Episode
 from treadle.core.errors import RunError, UsageError
 from treadle.core.secrets import redact_json
@@ -28,10 +26,6 @@ class Line(NamedTuple):
     number: int
     offset: int
     data: bytes
-
-
-class _Versioned(msgspec.Struct):
-    format: int
 
 
 class JsonlWriter:
@@ -177,10 +171,6 @@ def _is_json(data: bytes) -> bool:
 def _decode(data: bytes, kind: type[T], newest: int, where: str) -> T:
     data = data.removeprefix(b"\xef\xbb\xbf")  # Windows editors save with a byte-order mark.
     try:
-        # The version comes first, since a newer record may not fit today's type.
-        version = from_json(data, _Versioned).format
-        if version > newest:
-            raise UsageError(f"{where} has format {version}, from a newer Treadle; upgrade to read it")
-        return from_json(data, kind)
+        return from_stored_json(data, kind, newest, where)
     except ValueError as error:
         raise UsageError(f"{where} is not a valid record: {error}") from None

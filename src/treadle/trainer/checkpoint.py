@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 
-from treadle.core.codec import from_json, to_json
+from treadle.core.codec import from_stored_json, to_json
 from treadle.core.errors import RunError, UsageError
 
 CHECKPOINT_FORMAT = 1
@@ -26,9 +26,14 @@ class CheckpointState(msgspec.Struct):
     format: int = CHECKPOINT_FORMAT
 
 
+class _PortableWriter(FileSystemWriter):
+    def storage_meta(self) -> None:
+        """torch would pickle the folder's `Path`, and Python 3.12 cannot read one that 3.13 wrote."""
+
+
 def write_checkpoint(folder: Path, state: CheckpointState, tensors: dict[str, Tensor], *, is_first_rank: bool) -> None:
     # Copying ahead waits only on the thread's current GPU, so it could write another's tensors before they arrive.
-    writer = FileSystemWriter(folder / "tensors", per_thread_copy_ahead=0)
+    writer = _PortableWriter(folder / "tensors", per_thread_copy_ahead=0)
     try:
         save(tensors, storage_writer=writer, no_dist=not distributed.is_initialized())
     except CheckpointException as error:
@@ -40,9 +45,8 @@ def write_checkpoint(folder: Path, state: CheckpointState, tensors: dict[str, Te
 def read_checkpoint(folder: Path, lora: dict[str, Any] | None, tensors: dict[str, Tensor]) -> int:
     """Fills `tensors` in place, and returns the step."""
     try:
-        state = from_json((folder / "state.json").read_bytes(), CheckpointState)
-        if state.format != CHECKPOINT_FORMAT:
-            raise UsageError(f"the checkpoint {folder} has format {state.format}, from another version of Treadle")
+        path = folder / "state.json"
+        state = from_stored_json(path.read_bytes(), CheckpointState, CHECKPOINT_FORMAT, path)
         if state.lora != lora:
             raise UsageError(f"--trainer.model.lora is {lora}, but the checkpoint {folder} has {state.lora}")
         load(tensors, checkpoint_id=folder / "tensors", no_dist=not distributed.is_initialized())
