@@ -34,6 +34,7 @@ def main(argv: list[str]) -> None:
 
 def _check_data(config: SFTRunConfig, invocation: Invocation) -> None:
     """Before a model is loaded, a job is queued or anything in the run directory is changed."""
+    require_extra("tokens", "transformers", "Checking the data")
     from treadle.cli.sft_driver import load_dataset
     from treadle.monitor.directory import RunDirectory
     from treadle.monitor.text import printable

@@ -3,7 +3,6 @@
 import asyncio
 
 from treadle.clients.config import Policy
-from treadle.clients.rendering.traces import tokenize_trace
 from treadle.clients.vllm.frozen import FrozenVllm
 from treadle.core.episode import Episode
 from treadle.core.errors import UsageError
@@ -36,6 +35,8 @@ class SFT(Algorithm):
         return policy.model_copy(update={"model": teacher.model, "client": teacher.client, "renderer": renderer})
 
     async def on_episode(self, episode: Episode) -> None:
+        from treadle.clients.rendering.traces import tokenize_trace  # The base install loads this class to validate.
+
         for index, trace in enumerate(episode.traces):
             if not trace.trainable:
                 continue
