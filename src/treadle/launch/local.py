@@ -127,7 +127,8 @@ def _stop_all(started: list[_Started], timeout: float) -> None:
 
 def _failure(entry: _Started, run: RunDirectory) -> TreadleError:
     status = entry.child.poll() or 0
-    who = f"the env server of {entry.process.name}" if entry.process.role == "env" else f"the {entry.process.name}"
+    name = entry.process.name
+    who = f"the env server of {name}" if entry.process.role == "env" else f"the {name.replace('inference', 'engine')}"
     if problem := run.write_problem():  # Then the process could not log why it stopped.
         return RunError(f"{problem}\n(it stopped {who}, whose log may be incomplete: {entry.log})")
     with entry.log.open("rb") as log:

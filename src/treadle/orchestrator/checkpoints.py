@@ -13,7 +13,7 @@ import msgspec
 from treadle.core.codec import from_json, to_json
 from treadle.core.errors import RunError, UsageError
 from treadle.monitor.directory import RunDirectory
-from treadle.monitor.records import cut_back
+from treadle.monitor.records import cut_back, replacing
 
 CHECKPOINT_FORMAT = 1
 _MANIFEST = "orchestrator.json"
@@ -83,7 +83,9 @@ def rewind(run: RunDirectory, checkpoint: Path | None) -> None:
     if not any(aside.iterdir()):
         aside.rmdir()
     elif run.config.exists():
-        shutil.copy(run.config, aside)  # A resume replaces it before the env servers can show a changed taskset.
+        # A resume replaces it before the env servers can show a changed taskset.
+        with replacing(aside / run.config.name) as copy:
+            copy.write(run.config.read_bytes())
 
 
 async def write_checkpoint(

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from treadle.clients.engine import TokenEngine
+from treadle.clients.errors import ModelError
 from treadle.clients.replica import Replica, ReplicaLost
 from treadle.clients.router import Router
 from treadle.clients.token_api import GenerateRequest
@@ -41,6 +42,12 @@ class WeightSync:
             self._startup_gap = await self._worst_gap(check, version, check.startup_tolerance, "startup_tolerance")
 
     async def update(self, version: int) -> Row:
+        try:
+            return await self._update(version)
+        except ModelError as error:  # It names only a URL, which the launcher chose.
+            raise type(error)(f"the engine failed after step {version}: {error}") from None
+
+    async def _update(self, version: int) -> Row:
         await self._send(version)
         await self._require_version(version)
         row: Row = {"inference/replicas": len(self._router.serving)} if self._router else {}
