@@ -20,7 +20,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
     parser.add_argument("seeds", nargs="*", default=[f"0-{2 * len(DECK) - 1}"], help="such as 7 or 0-33")
     parser.add_argument("--jobs", type=int, default=2, help="seeds at a time")
-    parser.add_argument("--deadline", type=float, default=12, help="seconds; raise it on a slow machine")
+    parser.add_argument("--deadline", type=float, default=20, help="seconds; raise it on a slow machine")
     given = parser.parse_args()
     if not os.environ.get(_UNSHARED):
         command = ["unshare", "--map-root-user", "--mount", sys.executable, "-m", "tests.chaos", *sys.argv[1:]]

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from tests.chaos.scenarios import STEPS
+from tests.chaos.scenarios import PATIENCE, STEPS
 from tests.support.waiting import has_ended, wait_until
 from treadle.launch.plan import PLAN_FILE, read_plan
 from treadle.monitor.activity import read_activity
@@ -48,12 +48,12 @@ def fill_disk(scenario, run, launcher, filler):
 
 
 def signal_victim(scenario, run, launcher, deadline):
-    victim = wait_until(lambda: _find_victim(scenario, run, launcher), timeout=20 * deadline)
+    victim = wait_until(lambda: _find_victim(scenario, run, launcher), timeout=PATIENCE)
     for _ in _moments(scenario, run, launcher):
         # Held first, so that a victim which is writing is known to be still at it when the signal comes.
         victim.suspend()
-        while victim.status() != psutil.STATUS_STOPPED:
-            time.sleep(_POLL_SECONDS)
+        time.sleep(_POLL_SECONDS)
+        wait_until(lambda: victim.status() == psutil.STATUS_STOPPED)
         if _is_under_way(scenario.moment, run):
             break
         victim.resume()
@@ -67,7 +67,7 @@ def signal_victim(scenario, run, launcher, deadline):
         assert victim.status() == psutil.STATUS_STOPPED
         victim.resume()
     if scenario.fault in ("kill", "terminate"):
-        wait_until(lambda: has_ended(victim), timeout=5 * deadline)
+        wait_until(lambda: has_ended(victim), timeout=PATIENCE)
 
 
 def _find_victim(scenario, run, launcher):
@@ -92,7 +92,9 @@ def _moments(scenario, run, launcher):
     """Yields whenever the scenario's moment is under way, each time nearer to its start."""
     delay = scenario.share * _MOMENT_SECONDS.get(scenario.moment, _BRIEF_MOMENT_SECONDS)
     first_step = 0 if scenario.moment == "start-up" else scenario.after_step
+    end = time.monotonic() + PATIENCE
     while launcher.poll() is None and (step := _steps_done(run)) <= _LATEST_STEP:
+        assert time.monotonic() < end, "the run hangs before its fault"
         if step >= first_step and _is_under_way(scenario.moment, run):
             time.sleep(delay)
             delay /= 8

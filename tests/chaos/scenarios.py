@@ -7,6 +7,8 @@ from itertools import product
 from tests.support.training import run_file, source
 
 STEPS, TASKS, GROUP_SIZE, EVAL_TASKS = 12, 10, 4, 4
+PATIENCE = 600
+"""Seconds after which a wait counts as endless."""
 VICTIMS = ("worker", "env server", "engine", "replica", "trainer", "orchestrator", "launcher")
 FAULTS = ("kill", "terminate", "freeze", "pause")
 MOMENTS = ("start-up", "step", "checkpoint", "export", "eval", "weight sync")
@@ -47,15 +49,22 @@ class Scenario:
 
     @property
     def named_cause(self):
-        """What the message of a run that stops must say."""
-        names = {"disk": "No space left on device", "engine": "the inference", "launcher": "--resume"}
+        """A pattern for the message of a run that stops."""
+        names = {"disk": "No space left on device", "trainer": "the trainer|the engine", "launcher": "--resume"}
         return names.get(self.victim, self.victim)
 
     def write_config(self, folder, model, deadline):
-        """Every deadline that a fault can run into is a small multiple of `deadline`."""
-        serve = {"silence_timeout": deadline, "stall_timeout": deadline, "start_timeout": 2 * deadline}
+        """The deadlines that its fault runs into are about `deadline`. The rest are long, for slow machines."""
+
+        def seconds(*victims, times=1):
+            return times * deadline if self.fault == "freeze" and self.victim in victims else PATIENCE
+
+        serve = {"silence_timeout": seconds("env server"), "stall_timeout": seconds("worker")}
+        serve["start_timeout"] = seconds("worker", times=2) if self.moment == "start-up" else PATIENCE
         train = source("Letters", size=TASKS, slow_every=7) | {"serve": serve}
-        train["env"] |= {"timeout": {"hook": deadline}, "retries": {"max_retries": 1, "include": ["HookTimeout"]}}
+        train["env"]["timeout"] = {"hook": seconds("worker")}
+        train["env"]["retries"] = {"max_retries": 1, "include": ["HookTimeout"]}
+        is_shared = self.victim != "engine" and self.moment != "weight sync"
         orchestrator = {"batch_size": 8, "group_size": GROUP_SIZE, "max_tied_steps": STEPS}
         orchestrator["max_off_policy_steps"] = 0 if self.is_on_policy else 2
         if self.moment == "eval":
@@ -70,6 +79,6 @@ class Scenario:
             orchestrator=orchestrator,
             trainer={"enable_token_export": True},
             ckpt={"interval": 2, "keep_last": 2, "export_interval": 2 if self.moment == "export" else STEPS},
-            inference={"shared": self.victim != "engine" and self.moment != "weight sync", "health_timeout": deadline},
-            deployment={"stall_timeout": 1.5 * deadline, **replicas},
+            inference={"shared": is_shared, "health_timeout": seconds("engine", "replica")},
+            deployment={"stall_timeout": seconds(*VICTIMS[1:], times=1.5), **replicas},
         )

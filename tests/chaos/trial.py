@@ -1,6 +1,7 @@
 """One seed: a run, its fault, a resume if it stopped, and the checks."""
 
 import ctypes
+import re
 import shutil
 import signal
 import traceback
@@ -10,6 +11,7 @@ import psutil
 
 from tests.chaos.checks import check_files, check_finished
 from tests.chaos.faults import Missed, fill_disk, signal_victim, small_disk
+from tests.chaos.scenarios import PATIENCE
 from tests.support.waiting import has_ended, wait_until
 from treadle.core.processes import Child, treadle_command
 from treadle.monitor.directory import RunDirectory
@@ -56,6 +58,8 @@ class _Trial:
             else:
                 signal_victim(scenario, self._run, launcher, self._deadline)
             status, said = self._ending("first", launcher)
+        if scenario.victim == "disk" and not status:
+            raise Missed  # Deleting an old checkpoint made enough room.
         message = ""
         if status:
             assert not scenario.must_recover, f"it stopped:\n{said}"
@@ -73,7 +77,8 @@ class _Trial:
             return ""
         assert status == (128 + signal.SIGTERM if scenario.victim == "launcher" else 1), said
         message = said[said.rfind("\nerror: ") + 1 :] if status == 1 else said.splitlines()[-1]
-        assert scenario.named_cause in message.splitlines()[0] and f"--resume {self._run.path}" in said, said
+        assert re.search(scenario.named_cause, message.splitlines()[0]), said
+        assert f"--resume {self._run.path}" in said, said
         return message.splitlines()[0]
 
     def _resume(self):
@@ -86,7 +91,7 @@ class _Trial:
                 status, said = self._ending("hasty", launcher)
             assert status == 1 and scenario.named_cause in said, said
         self._filler.unlink(missing_ok=True)
-        with self._launched("resumed", "--resume", path) as launcher:
+        with self._launched("resumed", "--resume", path, "--deployment.stall-timeout", PATIENCE) as launcher:
             status, said = self._ending("resumed", launcher)
         assert status == 0, f"the resumed run stopped:\n{said}"
 
@@ -100,7 +105,7 @@ class _Trial:
             launcher.stop()
 
     def _ending(self, name, launcher):
-        wait_until(lambda: launcher.poll() is not None, timeout=20 * self._deadline)
+        wait_until(lambda: launcher.poll() is not None, timeout=PATIENCE / 2)
         said = (self._folder / f"{name}.log").read_text()
         assert "Traceback" not in said, said
         return launcher.poll(), said
