@@ -1,5 +1,6 @@
 import json
 import tomllib
+from contextlib import nullcontext
 from functools import reduce
 from operator import getitem
 from pathlib import Path
@@ -37,6 +38,23 @@ def test_later_files_win_and_flags_win_over_files(tmp_path):
     assert config.orchestrator.train.sampling.max_completion_tokens == 5
     source = config.orchestrator.train.source[0]
     assert (source.name, source.env["taskset"]["size"]) == ("007", 10)
+
+
+@pytest.mark.parametrize(
+    ("split", "more", "is_refused"),
+    [
+        ("train", [], True),
+        ("train", ["--orchestrator.train.source.0.env.agent.trainable", "false"], False),
+        ("train", ["--orchestrator.train.source.0.env.agent.client.base-url", "http://127.0.0.1:8000/v1"], False),
+        ("eval", [], False),
+        ("eval", ["--orchestrator.eval.sampling.temperature", "1"], True),
+    ],
+)
+def test_an_agents_top_p_is_refused_with_the_config_if_its_env_server_would_refuse_it(split, more, is_refused):
+    flag = f"--orchestrator.{split}.source.0.env.agent.sampling"
+    with pytest.raises(ConfigError, match=f"{flag}: with top_p") if is_refused else nullcontext():
+        config = resolve("@", QUICKSTART, f"{flag}.top-p", 0.9, *more)
+        assert getattr(config.orchestrator, split).source[0].env["agent"]["sampling"]["top_p"] == 0.9
 
 
 def test_sources_given_as_json_are_typed_like_any_others():

@@ -10,7 +10,7 @@ from tests.support.scripted import error_response, scripted_server, tool_call
 from treadle.clients import http
 from treadle.clients.config import ClientConfig, Policy, SamplingConfig
 from treadle.clients.engine import EngineClient
-from treadle.clients.errors import FatalModelError, ModelError
+from treadle.clients.errors import FatalModelError, ModelError, NoSuchRoute
 from treadle.clients.pool import ClientPool
 from treadle.core.task import Task
 from treadle.core.trace import Trace
@@ -79,7 +79,7 @@ async def test_busy_and_failing_servers_are_retried_after_the_wait_they_ask_for(
         (429, "come back later", {"Retry-After": "Fri, 01 Jan 2100 00:00:00 GMT"}, ModelError, 1),
         (400, "bad role", None, ModelError, 1),
         (401, "wrong key", None, FatalModelError, 1),
-        (404, "m does not exist", None, FatalModelError, 1),
+        (404, "m does not exist", None, NoSuchRoute, 1),
         (400, "Invalid model: m", None, FatalModelError, 1),
     ],
 )

@@ -1,5 +1,6 @@
 import asyncio
 import gc
+import socket
 from functools import partial
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 import treadle as td
 from tests.support.eval_tasksets import Echo, Endless, Grouped, echo
 from tests.support.scripted import error_response, scripted_server
+from treadle.evals import endpoints
 
 
 @pytest.fixture(autouse=True)
@@ -149,6 +151,17 @@ async def test_a_wrong_key_stops_the_run_at_once_and_leaves_the_folder_usable(ho
     assert (await td.evaluate(Echo, echo, output_dir="run")).summary["reward"] == 1
     with pytest.raises(td.UsageError, match="already holds a run"):
         await td.evaluate(Echo, echo, output_dir="run")
+
+
+@pytest.mark.parametrize("owner", ["client", "env.judge.client"])
+async def test_an_endpoint_where_nothing_listens_stops_the_run_before_any_episode(owner, monkeypatch):
+    monkeypatch.setattr(endpoints, "_PAUSE_SECONDS", 0)
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{reserved.getsockname()[1]}/v1"
+        with pytest.raises(td.RunError, match=f"^nothing answers at {url} .*refused.* --{owner}.base-url$"):
+            await td.evaluate(Echo, echo, output_dir="run", **{"env.judge.model": "j", f"{owner}.base_url": url})
+    assert (await td.evaluate(Echo, echo, output_dir="run")).summary["reward"] == 1
 
 
 async def test_finished_episodes_are_not_kept_in_memory():

@@ -1,6 +1,8 @@
 """Configs as TOML. TOML has no null, so a setting that is off is the string `"None"`."""
 
+import re
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +29,7 @@ def read_toml(path: Path) -> Table:
         line = error.object[: error.start].count(b"\n") + 1
         raise UsageError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"{path} is not valid TOML: {error}") from None
+        raise UsageError(f"{path} is not valid TOML: {error}{_unseen_cause(text, str(error))}") from None
     except (ValueError, RecursionError) as error:
         raise UsageError(f"cannot read {path}: {TOO_DEEP if isinstance(error, RecursionError) else error}") from None
     version = text.partition("\n")[0].removeprefix(_HEADER).strip()
@@ -53,6 +55,13 @@ def merge(base: Table, override: Table) -> Table:
         earlier = merged.pop(key, None)
         merged[key] = merge(earlier, value) if isinstance(value, dict) and isinstance(earlier, dict) else value
     return merged
+
+
+def _unseen_cause(text: str, problem: str) -> str:
+    """Text from a web page brings characters that look like the ones that TOML wants."""
+    place = re.search(r"line (\d+), column (\d+)", problem)
+    found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
+    return "" if found.isascii() else f". The character there is {unicodedata.name(found, ascii(found))}"
 
 
 def _spell_none(value: Any) -> Any:

@@ -11,6 +11,8 @@ from collections.abc import Coroutine, Mapping, Sequence
 from contextlib import suppress
 from typing import IO, Any, TypeVar
 
+from treadle.core.secrets import RedactingFormatter
+
 T = TypeVar("T")
 
 _ORPHAN_GRACE_SECONDS = 2
@@ -126,5 +128,7 @@ def run_async(main: Coroutine[Any, Any, T]) -> T:
 
 def setup_logging(verbose: bool = False) -> None:
     """Logs go to stderr, which a launcher points at the process's log file."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    handler = logging.StreamHandler()
+    handler.setFormatter(RedactingFormatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
+    logging.basicConfig(handlers=[handler])
     logging.getLogger("treadle").setLevel(logging.DEBUG if verbose else logging.INFO)

@@ -28,6 +28,6 @@ def read_prompt(path: str) -> str:
         raise ValueError(f"cannot read the system prompt in {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise ValueError(f"the system prompt in {path} is not UTF-8 text; save the file as UTF-8") from None
-    if not text or "\0" in text:
+    if not text.strip() or "\0" in text:
         raise ValueError(f"{path} holds no system prompt: it is empty, or is not text")
     return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n")

@@ -17,6 +17,7 @@ from treadle.core.codec import to_json
 from treadle.core.config import Table
 from treadle.core.config_files import dump_toml, is_resolved_config
 from treadle.core.errors import RunError, UsageError
+from treadle.core.secrets import redact_json
 from treadle.core.seeds import derive_seed
 from treadle.monitor.records import ROW_FORMAT, Row, replacing
 
@@ -126,7 +127,7 @@ class RunDirectory:
 
     def write_summary(self, summary: Row) -> None:
         with replacing(self.summary) as file:
-            file.write(msgspec.json.format(to_json({"format": ROW_FORMAT, **summary})) + b"\n")
+            file.write(msgspec.json.format(redact_json(to_json({"format": ROW_FORMAT, **summary}))) + b"\n")
 
     def set_aside_folder(self) -> Path:
         """A new, empty folder for what a resume takes out of the run."""

@@ -2,12 +2,15 @@
 
 import re
 
+from treadle.core.secrets import redact
+
 # Control characters other than tab and newline, overrides of text direction, and halves of surrogate pairs.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """Spells out what a terminal would act on, as `\\x1b`. Give the result to rich as `Text`, never as markup."""
+    """Hides secrets, and spells out what a terminal would act on, as `\\x1b`. Give it to rich as `Text`, not markup."""
+    text = redact(text)
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 

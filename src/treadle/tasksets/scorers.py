@@ -2,6 +2,7 @@
 
 import re
 import threading
+import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
@@ -20,7 +21,12 @@ class Scorer:
 
 
 def exact() -> Scorer:
-    return Scorer(str.strip, lambda answer, reply: reply.strip() == answer)
+    return Scorer(_as_seen, lambda answer, reply: _as_seen(reply) == answer)
+
+
+def _as_seen(text: str) -> str:
+    """Without the differences that nobody can see in a table: how accents are stored, and no-break spaces."""
+    return unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ").strip()
 
 
 def numeric(tolerance: float) -> Scorer:
@@ -39,9 +45,9 @@ def regex(pattern: str | None) -> Scorer:
 
     def matches(answer: str, reply: str) -> bool:
         found = [match[1 if finder.groups else 0] or "" for match in finder.finditer(reply)]
-        return bool(found) and found[-1].strip() == answer
+        return bool(found) and _as_seen(found[-1]) == answer
 
-    return Scorer(str.strip, matches)
+    return Scorer(_as_seen, matches)
 
 
 def compile_pattern(pattern: str) -> re.Pattern[str]:

@@ -71,6 +71,8 @@ class Curves:
 
 def _decode_row(data: bytes, where: str) -> Row:
     row = decode_row(data, where)
-    if not isinstance(row.get("step"), int):
+    if not (isinstance(row.get("step"), int) and 0 <= row["step"] < 2**63):
         raise UsageError(f"{where} has no step")
+    if not isinstance(row.get("warnings") or [], list):
+        raise UsageError(f"{where} has warnings that are not a list")
     return row

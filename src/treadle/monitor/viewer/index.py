@@ -61,10 +61,12 @@ _FACTS_DECODER = msgspec.json.Decoder(_EpisodeFacts)
 def _columns(data: bytes, where: str) -> _Columns:
     """An eval run's episodes have no split, step, group or status, so they are filed as one eval at step 0."""
     facts: _EpisodeFacts | Episode | None = None
-    with suppress(ValueError):
+    with suppress(ValueError, RecursionError):
         facts = _FACTS_DECODER.decode(data)
     if facts is None or facts.format > EPISODE_FORMAT:
         facts = decode_episode(data, where)  # It says what is wrong.
+    if max(abs(number or 0) for number in (facts.step, facts.task_idx, facts.group, facts.slot)) >= 2**63:
+        raise UsageError(f"{where} has a step, task, group or slot that is out of range")
     has_failed = facts.error is not None or any(trace.error for trace in facts.traces)
     rewards = [trace.reward for trace in facts.traces if trace.rewards and trace.reward is not None]
     reward = None if has_failed else fmean(rewards or [0.0])

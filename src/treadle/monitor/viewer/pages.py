@@ -9,7 +9,7 @@ import msgspec
 from treadle.core.episode import Episode
 from treadle.core.errors import UsageError
 from treadle.core.messages import text_of
-from treadle.monitor.records import Row
+from treadle.monitor.records import Row, decode_episode
 from treadle.monitor.text import one_line
 from treadle.monitor.viewer.index import EpisodeTable
 from treadle.monitor.viewer.runs import ViewedRun
@@ -137,10 +137,12 @@ def _mentions(data: bytes, text: str) -> bool:
     is_spelt_alike_in_json = text.isascii() and text.isprintable() and not {'"', "\\"} & set(text)
     if is_spelt_alike_in_json and text.lower().encode() not in data.lower():
         return False
-    episode = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"))
-    traces = episode.get("traces", [])
-    messages = [node.get("message") for trace in traces for node in trace.get("nodes", [])]
-    errors = [record.get("error") for record in (episode, *traces)]
+    try:
+        episode = decode_episode(data, "")
+    except UsageError:
+        return True  # It may, and the list then says what is wrong with it.
+    messages = [node.message for trace in episode.traces for node in trace.nodes]
+    errors = msgspec.to_builtins([episode.error, *(trace.error for trace in episode.traces)])
     return any(text.casefold() in found.casefold() for found in _texts([messages, errors]))
 
 

@@ -110,7 +110,8 @@ def _shortest_name(folder: Path, others: set[Path]) -> str:
 def _status(summary: Row) -> str:
     if not summary:
         return "unfinished"
-    is_partial = summary.get("episodes", 0) < summary.get("planned", 0)
+    done, planned = summary.get("episodes", 0), summary.get("planned", 0)
+    is_partial = isinstance(done, int) and isinstance(planned, int) and done < planned
     return str(summary.get("status", "interrupted" if is_partial else "done"))
 
 

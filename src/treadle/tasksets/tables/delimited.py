@@ -70,7 +70,7 @@ def _find_header(text: str, file: str, names: Collection[str], partners: Collect
         first_line = text.strip().partition("\n")[0]
         raise UsageError(
             f"{file} has no header row with a column called {' or '.join(names)}; it starts with {first_line!r:.120}. "
-            "Add a header, or name the columns with prompt_column and answer_column"
+            "Add a header, or give the name that it uses in prompt_column"
         )
     return min(candidates, key=rank)
 
