@@ -9,11 +9,13 @@ from treadle.clients.token_api import GenerateRequest
 from treadle.inference.config import InferenceConfig
 from treadle.inference.engine import Engine
 from treadle.models.config import ModelConfig
+from treadle.models.cpu import tune_heap
 from treadle.models.loading import load_model
 
 
 def main() -> None:
     job = read_job()
+    tune_heap()  # As `treadle inference` does.
     policy = load_model(ModelConfig(name=job.model, device="cpu", dtype="float32"))
     policy.end_token_ids = frozenset()
     engine = Engine(policy, InferenceConfig())

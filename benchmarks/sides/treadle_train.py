@@ -8,11 +8,11 @@ from job import read_job, write_result
 
 from treadle.core.samples import Sample, TokenCounts
 from treadle.models.config import ModelConfig
+from treadle.models.cpu import tune_heap
 from treadle.models.loading import read_model
 from treadle.orchestrator.packing import pack
 from treadle.orchestrator.trainer_api import MicroBatch, StepRequest, Targets, TrainerInfo
 from treadle.trainer.config import OptimizerConfig, TrainerConfig
-from treadle.trainer.heap import keep_freed_memory
 from treadle.trainer.trainer import Trainer
 
 
@@ -59,7 +59,7 @@ def _sample(tokens: list[int], sampled: list[bool], advantage: float, vocab_size
 
 def main() -> None:
     job = read_job()
-    keep_freed_memory()
+    tune_heap()
     model = read_model(ModelConfig(name=job.model, device="cpu", dtype="float32"))
     # AdamW does all its work but moves nothing, so the gradients of the two packings can be compared.
     trainer = Trainer(model, TrainerConfig(optim=OptimizerConfig(lr=0)), max_steps=100, seq_len=512)

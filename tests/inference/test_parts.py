@@ -39,7 +39,7 @@ def test_the_greedy_limits_pick_the_likeliest_token_with_certainty(settings):
 
 
 @pytest.mark.parametrize("product", PRODUCTS)
-@pytest.mark.parametrize("count", [1, 7])
+@pytest.mark.parametrize("count", [1, 7, 16, 21])
 def test_every_form_of_the_matrix_product_agrees(product, count):
     generator = torch.Generator().manual_seed(0)
     rows, weight = torch.randn(count, 20, generator=generator), torch.randn(96, 20, generator=generator)

@@ -56,8 +56,11 @@ def _run(config: InferenceCommandConfig) -> None:
         return
 
     from treadle.inference.engine import Engine
-    from treadle.models.loading import load_model
+    from treadle.models.cpu import tune_heap
+    from treadle.models.loading import load_model, pick_device
 
+    if pick_device(config.model.device).type == "cpu":
+        tune_heap()
     engine = Engine(load_model(config.model), config.inference, max_seq_len=config.seq_len)
     try:
         run_async(_serve(engine, config.inference))

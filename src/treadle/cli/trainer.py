@@ -27,15 +27,15 @@ def main(argv: list[str]) -> None:
 
 
 def _build_trainer(config: RunConfig, args: RoleArgs) -> "Trainer":
+    from treadle.models.cpu import tune_heap
     from treadle.models.loading import pick_device, read_model
-    from treadle.trainer.heap import keep_freed_memory
     from treadle.trainer.ranks import Ranks
     from treadle.trainer.server import check_host
     from treadle.trainer.trainer import Trainer
 
     check_host(args.host)
     if pick_device(config.model.device).type == "cpu":
-        keep_freed_memory()
+        tune_heap()
     ranks = Ranks()
     device = ranks.join(pick_device(config.model.device), config.trainer.rank_timeout)
     if ranks.size > 1 and args.engine_port is not None:

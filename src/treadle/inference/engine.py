@@ -24,6 +24,7 @@ from treadle.inference.jobs import GenerateJob, Job, Runner, ScoreJob, WorkDone
 from treadle.inference.linear import with_tuned_products
 from treadle.inference.plain import PlainRunner
 from treadle.inference.sampling import Distribution
+from treadle.models.cpu import dismiss_worker_threads
 from treadle.models.loading import LoadedModel
 from treadle.models.memory import is_out_of_memory
 
@@ -49,6 +50,7 @@ class Engine:
         self._capacity = _capacity(policy, self._cache_tokens, max_seq_len)
         self._max_seq_len = min(max_seq_len or self._capacity, self._capacity)
         self._runner = self._new_runner()
+        dismiss_worker_threads()  # Those that loaded the model.
 
         self._state = threading.Condition()
         self._jobs: list[Job] = []
@@ -175,6 +177,7 @@ class Engine:
         """Waits for work, and for any update to end. Empty once the engine is closed."""
         with self._state:
             if not self._jobs:
+                dismiss_worker_threads()
                 self._state.wait_for(lambda: self._jobs or self._closed)
                 self._wait_for_burst()
             self._state.wait_for(lambda: not self._paused or self._closed)

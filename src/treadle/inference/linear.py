@@ -6,7 +6,6 @@ the processor. So each is timed on the engine's real work, and the fastest is ke
 
 import math
 import time
-from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable
 from copy import deepcopy
@@ -18,12 +17,17 @@ from torch import Tensor, nn
 from treadle.models.loading import LoadedModel
 
 _Product = Callable[[Tensor, Tensor], Tensor]
+_Contests = dict[tuple[torch.Size, bool, int], "_Contest"]
 
-_ROW_BOUNDS = (1, 3, 7, 15, 32, 48, 64)
-"""Each range of row counts has its own winner. Beyond the last, the plain product is best."""
-_FIRST_TRIALS = 3
+_MAX_ROWS = 512
+"""Beyond this, the plain product is as good as any."""
+_ROW_TILE = 8
+"""Kernels are much slower on rows that do not fill their last tile."""
+_FIRST_TRIALS = 2
 _TURNS_BETWEEN_TRIALS = 40
-_STRIP = 32
+_STRIP = 96
+_ANY_LAYOUT = ("gate_proj", "up_proj")
+"""Their outputs meet only each other, element by element, so they need not be copied into row order."""
 
 
 def with_tuned_products(policy: LoadedModel) -> LoadedModel:
@@ -31,21 +35,25 @@ def with_tuned_products(policy: LoadedModel) -> LoadedModel:
     if policy.device.type != "cpu":
         return policy
     module = policy.module
-    contests: defaultdict[tuple[torch.Size, int], _Contest] = defaultdict(_Contest)
+    contests: _Contests = defaultdict(_Contest)
     substitutes = {id(shared): shared for shared in (*module.parameters(), *module.buffers(), module.config)}
-    for layer in module.modules():
-        if type(layer) is nn.Linear and layer.out_features % _STRIP == 0:
-            substitutes[id(layer)] = _TunedLinear(layer, contests)
+    for name, layer in module.named_modules():
+        if type(layer) is nn.Linear and layer.out_features % 32 == 0:
+            substitutes[id(layer)] = _TunedLinear(layer, contests, any_layout=name.endswith(_ANY_LAYOUT))
     return replace(policy, module=deepcopy(module, substitutes))
 
 
 def _weight_first(rows: Tensor, weight: Tensor) -> Tensor:
-    return (weight @ rows.T.contiguous()).T.contiguous()
+    """The result is in column order."""
+    count = len(rows)
+    if count > _ROW_TILE // 2 and count % _ROW_TILE:
+        return (weight @ nn.functional.pad(rows, (0, 0, 0, -count % _ROW_TILE)).T).T[:count]
+    return (weight @ rows.T).T
 
 
 def _in_strips(rows: Tensor, weight: Tensor) -> Tensor:
     """Strips of the weight are small enough to be multiplied where they lie, without being packed first."""
-    strips = weight.reshape(-1, _STRIP, weight.shape[1])
+    strips = weight.reshape(-1, math.gcd(len(weight) // 2, _STRIP), weight.shape[1])
     return torch.bmm(rows.expand(len(strips), -1, -1), strips.mT).transpose(0, 1).flatten(1)
 
 
@@ -60,32 +68,36 @@ class _Contest:
 
     def __init__(self) -> None:
         self._best_seconds = [math.inf] * len(PRODUCTS)
-        self._winner = PRODUCTS[0]
+        self._winner = 0
         self._calls = 0
 
-    def multiply(self, rows: Tensor, weight: Tensor) -> Tensor:
+    def multiply(self, rows: Tensor, weight: Tensor, any_layout: bool) -> Tensor:
         turn, entrant = divmod(self._calls, len(PRODUCTS))
         self._calls += 1
-        if turn >= _FIRST_TRIALS and turn % _TURNS_BETWEEN_TRIALS:
-            return self._winner(rows, weight)
+        is_trial = turn < _FIRST_TRIALS or not turn % _TURNS_BETWEEN_TRIALS
         began = time.perf_counter()
-        result = PRODUCTS[entrant](rows, weight)
-        self._best_seconds[entrant] = min(self._best_seconds[entrant], time.perf_counter() - began)
-        self._winner = PRODUCTS[self._best_seconds.index(min(self._best_seconds))]
+        result = PRODUCTS[entrant if is_trial else self._winner](rows, weight)
+        result = result if any_layout else result.contiguous()
+        if is_trial:
+            self._best_seconds[entrant] = min(self._best_seconds[entrant], time.perf_counter() - began)
+            self._winner = self._best_seconds.index(min(self._best_seconds))
         return result
 
 
 class _TunedLinear(nn.Linear):
-    def __init__(self, layer: nn.Linear, contests: dict[tuple[torch.Size, int], _Contest]) -> None:
+    def __init__(self, layer: nn.Linear, contests: _Contests, *, any_layout: bool) -> None:
         super().__init__(layer.in_features, layer.out_features, device="meta")
         self.weight, self.bias = layer.weight, layer.bias
         self._contests = contests
+        self._any_layout = any_layout
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
         count = input.numel() // self.in_features
-        if not 0 < count <= _ROW_BOUNDS[-1]:
+        if not 0 < count <= _MAX_ROWS:
             return nn.functional.linear(input, weight, bias)
-        contest = self._contests[weight.shape, bisect_left(_ROW_BOUNDS, count)]
-        output = contest.multiply(input.reshape(count, -1), weight)
+        # Row counts that end partway through the same tile share a contest.
+        size = count | (_ROW_TILE - 1) if count > _ROW_TILE and count % _ROW_TILE else count
+        any_layout = self._any_layout and count >= 2 * _ROW_TILE
+        output = self._contests[weight.shape, any_layout, size].multiply(input.reshape(count, -1), weight, any_layout)
         return (output if bias is None else output + bias).view(*input.shape[:-1], -1)

@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 IMPLEMENTATION = "treadle"
-_MIN_BLOCK_TOKENS = 128
+_MIN_BLOCK_TOKENS = 64
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,6 +18,7 @@ from aiohttp.typedefs import Handler
 from treadle.core.codec import from_wire, to_wire
 from treadle.core.errors import TreadleError, UsageError
 from treadle.inference.server import is_loopback
+from treadle.models.cpu import dismiss_worker_threads
 from treadle.orchestrator import trainer_api as api
 from treadle.trainer.trainer import Trainer, Updating
 
@@ -51,6 +52,7 @@ async def serve_trainer(
     `stepping` is like `updating`, but around the whole step. `reading` is around any other use of the weights.
     """
     check_host(host)
+    dismiss_worker_threads()  # Those that loaded the model.
 
     def step(request: api.StepRequest) -> api.StepReply:
         with stepping(request.step):
@@ -93,6 +95,7 @@ def _handler(request_type: Any, work: Callable[[Any], object], thread: ThreadPoo
     async def handle(request: web.Request) -> web.Response:
         body = from_wire(await request.read(), request_type)
         reply = await asyncio.get_running_loop().run_in_executor(thread, work, body)
+        thread.submit(dismiss_worker_threads)
         return web.Response(body=to_wire(reply), content_type=api.CONTENT_TYPE)
 
     return handle

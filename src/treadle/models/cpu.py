@@ -1,0 +1,50 @@
+"""Settings of the C runtime that matter to a model on a CPU. They change speed only, and do nothing without glibc."""
+
+import ctypes
+import mmap
+import os
+import platform
+from collections.abc import Callable
+from functools import cache
+
+# From malloc.h and omp.h.
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_OMP_PAUSE_SOFT = 1
+_HUGE_PAGE_BYTES = 8 << 30
+"""How much of the heap asks for huge pages. It is address space only, until it is used."""
+
+
+def tune_heap() -> None:
+    """For the whole process. Call it before the model is loaded, which starts threads.
+
+    By default glibc hands a step's activations and gradients back to the kernel, and the next step faults every page
+    in again. Torch's GPU allocator keeps its memory for the same reason.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_ARENA_MAX, 1)  # So that the engine's thread and the trainer's reuse each other's memory.
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    libc.valloc.restype, size = ctypes.c_void_p, ctypes.c_size_t(_HUGE_PAGE_BYTES)
+    if start := ctypes.c_void_p(libc.valloc(size)):
+        libc.madvise(start, size, mmap.MADV_HUGEPAGE)
+        libc.free(start)
+
+
+def dismiss_worker_threads() -> None:
+    """Ends the calling thread's OpenMP workers. Its next parallel operation starts new ones.
+
+    Each thread that uses torch has its own. Once they outnumber the cores, even idle, GNU OpenMP lets all of them
+    sleep between operations, and waking them takes longer than a small operation does.
+    """
+    if pause := _openmp_pause():
+        pause(_OMP_PAUSE_SOFT)
+
+
+@cache
+def _openmp_pause() -> Callable[[int], int] | None:
+    try:
+        return ctypes.CDLL("libgomp.so.1", mode=os.RTLD_NOLOAD).omp_pause_resource_all
+    except (OSError, AttributeError):
+        return None
