@@ -11,7 +11,7 @@ from collections.abc import Coroutine, Mapping, Sequence
 from contextlib import suppress
 from typing import IO, Any, TypeVar
 
-from treadle.core.secrets import RedactingFormatter
+from treadle.core.secrets import RedactingFormatter, secret_names
 
 T = TypeVar("T")
 
@@ -58,7 +58,7 @@ class Child:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                env={**os.environ, **(env or {})},
+                env={**os.environ, **secret_names(), **(env or {})},
                 pass_fds=pass_fds,
                 process_group=self._reaper.pid,
             )

@@ -7,8 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from pydantic import BaseModel
-
+_NAMES_VARIABLE = "TREADLE_SECRET_NAMES"
 _SECRET_VARIABLE = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
 # Shorter values are placeholders such as "anything", which also occur in honest text. So do paths and numbers.
 _KEY_SHAPE = re.compile(r"(?!/|[\d.]+$)[!-;=?-~]{16,}")
@@ -26,11 +25,17 @@ _variable_of: dict[str, str] = {}
 
 def learn_secrets(*variables: str) -> None:
     """Notes the values of `variables` and of those named like a secret, and the password in any that is a URL."""
+    named = {*variables, *os.environ.get(_NAMES_VARIABLE, "").split()}
     for name, value in os.environ.items():
         login = _URL_PASSWORD.match(value)
-        secret = login[1] if login else value.strip() if name in variables or _SECRET_VARIABLE.search(name) else ""
+        secret = login[1] if login else value.strip() if name in named or _SECRET_VARIABLE.search(name) else ""
         if _KEY_SHAPE.fullmatch(secret):
             _variable_of[secret] = name
+
+
+def secret_names() -> dict[str, str]:
+    """For a child's environment, since its own config may not name every variable that holds a secret."""
+    return {_NAMES_VARIABLE: " ".join(sorted(set(_variable_of.values())))}
 
 
 def redact(text: str) -> str:
@@ -75,7 +80,7 @@ def _problem(key: str, text: str) -> str | None:
 def _texts(value: Any, at: tuple[str | int, ...]) -> Iterator[tuple[tuple[str | int, ...], str]]:
     if isinstance(value, str):
         yield at, value
-    elif isinstance(value, dict | BaseModel):
+    elif isinstance(value, dict) or hasattr(type(value), "model_fields"):  # A block given as an object.
         for key, entry in dict(value).items():
             yield from _texts(entry, (*at, key))
     elif isinstance(value, list | tuple):

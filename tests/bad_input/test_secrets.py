@@ -1,0 +1,124 @@
+"""Keys are planted, everything around Treadle repeats them, and then all that it wrote is searched."""
+
+import json
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+import treadle as td
+from tests.support.commands import treadle
+from tests.support.envs import in_order, play_trace
+from tests.support.scripted import error_response, scripted_server_thread, tool_call
+from treadle.cli import evaluate, rl
+from treadle.core.config import validate
+from treadle.core.config_files import dump_toml
+from treadle.core.secrets import learn_secrets, redact
+from treadle.evals.config import EvalConfig
+
+LEAKY = Path(__file__).with_name("leaky.py")
+MARK = "planted-0123456789"
+PLANTED = {
+    "MODEL_ACCESS": f"sk-{MARK}-model",
+    "OPENAI_API_KEY": f"sk-{MARK}-openai",
+    "SEARCH_KEY": f"{MARK}-search",
+    "TREADLE_TOKEN": f"{MARK}-token",
+    "DATABASE_URL": f"postgres://me:{MARK}-password@127.0.0.1/db",
+}
+UNSET = f"sk-{MARK}-in-no-variable"
+
+
+@pytest.fixture(autouse=True)
+def planted(monkeypatch):
+    for name, value in PLANTED.items():
+        monkeypatch.setenv(name, value)
+
+
+def written_in(folder):
+    return {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_no_key_is_in_what_an_eval_writes(tmp_path):
+    def echo_key(body):
+        key = server.headers[-1]["Authorization"]
+        return error_response(503, f"no room for {key}") if "refuse" in str(body) else f"you sent {key}"
+
+    shared = ["MODEL_ACCESS", "SEARCH_KEY", "TREADLE_TOKEN", "DATABASE_URL"]
+    servers = {"tools": {"command": [sys.executable, str(LEAKY), "mcp"], "env_vars": shared}}
+    agent = {
+        "harness": {"id": "program", "command": [sys.executable, str(LEAKY)]},
+        "runtime": {"type": "subprocess", "env_vars": shared},
+    }
+    with scripted_server_thread(echo_key) as server:
+        client = {"base_url": server.base_url, "api_key_var": "MODEL_ACCESS", "max_retries": 1}
+        env = {"taskset": {"id": f"{LEAKY}:Leaky", "mcp_servers": servers}, "agent": agent}
+        (config := tmp_path / "eval.toml").write_text(dump_toml({"model": "m", "client": client, "env": env}))
+        done = treadle("eval", "@", config, "--server", "-v", "-o", tmp_path / "run", env=os.environ)
+
+    assert server.headers[0]["Authorization"] == f"Bearer {PLANTED['MODEL_ACCESS']}"
+    written = written_in(tmp_path / "run") | {"terminal": done.stdout + done.stderr, "prompts": str(server.requests)}
+    assert [name for name, text in written.items() if re.search(f"{MARK}|treadle-[0-9a-f]{{48}}", text)] == []
+    episodes = sorted(td.load_run(tmp_path / "run").episodes, key=lambda episode: episode.task_idx)
+    assert episodes[0].traces[0].last_reply == "you sent Bearer [key]"
+    assert json.loads(episodes[0].traces[0].info["stdout"])["DATABASE_URL"] == "postgres://me:[key]@127.0.0.1/db"
+    assert [episode.failure.type for episode in episodes[1:]] == ["ProgramError", "ModelError", "RuntimeError"]
+    [log] = [text for name, text in written.items() if name.startswith("logs/envs/")]
+    assert re.search(r"(?s)starting with .*\[key\].*scoring with .*\[key\]", log)
+
+
+async def test_the_model_is_not_shown_a_key_that_a_tool_returns():
+    learn_secrets("MODEL_ACCESS")
+    trace = await play_trace(f"{LEAKY}:Leaky", in_order(tool_call("show", {}), "done"))
+    assert '"SEARCH_KEY": "[key]"' in trace.messages[2]["content"]
+    assert MARK not in str(trace.messages)
+
+
+@pytest.mark.parametrize("deployment", ["local", "slurm", "kubernetes"])
+def test_no_key_is_in_a_plan_a_script_or_a_manifest(tmp_path, capsys, deployment):
+    judge = {"model": "j", "client": {"base_url": "http://127.0.0.1:8001/v1", "api_key_var": "MODEL_ACCESS"}}
+    servers = {"search": {"url": "http://127.0.0.1:9000/mcp", "api_key_var": "SEARCH_KEY"}}
+    source = {"env": {"taskset": {"id": "reverse-words", "mcp_servers": servers}, "judge": judge}}
+    table = {"model": {"name": "m"}, "orchestrator": {"train": {"source": [source]}}}
+    table["deployment"] = {"type": deployment, "kubernetes": {"image": "treadle", "volume_claim": "runs"}}
+    (config := tmp_path / "run.toml").write_text(dump_toml(table))
+    rl.main(["@", str(config), "--dry-run", "-v", "-o", str(tmp_path / "run")])
+    written = written_in(tmp_path / "run")
+    assert "MODEL_ACCESS" in written["config.toml"] and "launch/plan.json" in written
+    assert MARK not in str([written, capsys.readouterr()])
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"),
+    [
+        ("--client.base-url", f"https://me:{UNSET}@127.0.0.1/v1"),
+        ("--client.base-url", f"https://{UNSET}@127.0.0.1/v1"),
+        ("--client.base-url", f"https://127.0.0.1/v1?api-version=1&key={UNSET}"),
+        ("--client.api-key-var", UNSET),
+        ("--client.api-key-var", "hf_aB3aB3aB3aB3aB3aB3aB3aB3"),
+        ("--client.api-key", UNSET),
+        ("--client.headers.x-api-key", UNSET),
+        ("--client.max-retries", PLANTED["TREADLE_TOKEN"]),
+        ("--sampling.extra-body.headers.custom", f"Bearer {UNSET}"),
+        ("--env.taskset.mcp-servers.search.url", f"https://127.0.0.1/mcp?searchApiKey={UNSET}"),
+        ("--env.taskset.mcp-servers.search.command.0", f"--token={PLANTED['SEARCH_KEY']}"),
+        ("--env.agent.harness.env.other-api-key", UNSET),
+    ],
+)
+def test_a_key_in_a_config_is_refused_and_not_repeated(tmp_path, flag, value):
+    with pytest.raises(td.UsageError, match=f"^{flag}: .*environment variable") as raised:
+        evaluate.main(["reverse-words", "-m", "m", f"{flag}={value}", "--dry-run", "-o", str(tmp_path)])
+    assert value[-16:] not in str(raised.value)
+    assert written_in(tmp_path) == {}
+
+
+def test_ordinary_values_are_not_taken_for_keys(monkeypatch):
+    values = {"LOCAL_KEY": "anything", "BOS_TOKEN": "<|begin_of_text|>", "SSH_KEY": "/home/me/.ssh/id_ed25519"}
+    for name, value in values.items():
+        monkeypatch.setenv(name, value)
+    prompt = f"Say {' '.join(values.values())}, or see https://me:secret@example.com"
+    client = {"base_url": "http://127.0.0.1/@me/v1", "api_key_var": "LOCAL_KEY"}
+    taskset = {"id": "reverse-words", "system_prompt_override": prompt}
+    config = validate(EvalConfig, {"model": "m", "client": client, "env": {"taskset": taskset}})
+    assert redact(config.env.taskset.system_prompt_override) == prompt
