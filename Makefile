@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install quickstart test test-services lint bench
+.PHONY: install quickstart test test-services lint bench chaos
 
 install: .venv/.installed-dev
 
@@ -21,6 +21,10 @@ test: install
 # These need what the .ci/install-* scripts install.
 test-services: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/services $(ARGS)
+
+# Tiny training runs, each with one seeded fault. See docs/faults.md.
+chaos: install
+	$(BIN)/python -m tests.chaos $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -21,6 +21,7 @@ def main():
     parser.add_argument("seeds", nargs="*", default=[f"0-{2 * len(DECK) - 1}"], help="such as 7 or 0-33")
     parser.add_argument("--jobs", type=int, default=2, help="seeds at a time")
     parser.add_argument("--deadline", type=float, default=20, help="seconds; raise it on a slow machine")
+    parser.add_argument("--warm", action="store_true", help="fork the run's processes with their imports done")
     given = parser.parse_args()
     if not os.environ.get(_UNSHARED):
         command = ["unshare", "--map-root-user", "--mount", sys.executable, "-m", "tests.chaos", *sys.argv[1:]]
@@ -29,7 +30,7 @@ def main():
     scenarios = [Scenario.of(seed) for span in spans for seed in range(span[0], span[-1] + 1)]
 
     scratch = Path(tempfile.mkdtemp(prefix="treadle-chaos-"))
-    tally = _play(scenarios, scratch, given.jobs, given.deadline)
+    tally = _play(scenarios, scratch, given)
     print()
     for (victim, fault, outcome), count in sorted(tally.items()):
         print(f"{victim:<14}{fault:<11}{outcome:<11}{count}")
@@ -38,11 +39,12 @@ def main():
     shutil.rmtree(scratch)
 
 
-def _play(scenarios, scratch, jobs, deadline):
+def _play(scenarios, scratch, given):
     # These take seconds, so they wait until the namespace is entered.
     from transformers.utils.logging import disable_progress_bar
 
     from tests.chaos.trial import try_scenario
+    from tests.chaos.warm_start import fork_treadle_commands
     from tests.support.models import tiny_model_folder
     from treadle.clients.rendering.loading import load_renderer
 
@@ -50,9 +52,11 @@ def _play(scenarios, scratch, jobs, deadline):
     logging.getLogger("treadle").setLevel(logging.ERROR)  # A torn last line is expected here.
     model = tiny_model_folder(scratch)
     load_renderer(str(model))  # Cached now, or the first workers would each import torch for it.
+    if given.warm:
+        fork_treadle_commands()
     tally = Counter()
-    with get_context("fork").Pool(jobs) as pool:
-        results = pool.imap(partial(try_scenario, scratch=scratch, model=model, deadline=deadline), scenarios)
+    with get_context("fork").Pool(given.jobs) as pool:
+        results = pool.imap(partial(try_scenario, scratch=scratch, model=model, deadline=given.deadline), scenarios)
         for scenario, (outcome, said) in zip(scenarios, results, strict=True):
             print(f"{scenario}: {outcome}" + (f"\n    {said}" if said else ""), flush=True)
             tally[scenario.victim, scenario.fault, outcome] += 1

@@ -78,14 +78,16 @@ def _find_victim(scenario, run, launcher):
     if scenario.victim == "launcher":
         return found
     name = _PLAN_NAMES.get(scenario.victim, scenario.victim)
-    command = next(each.command for each in read_plan(run.launch / PLAN_FILE).processes if each.name == name)
-    found = _child_with(found, command)
-    return _child_with(found, ["treadle.serve.worker"]) if found and scenario.victim == "worker" else found
+    log = run.path / next(each.log for each in read_plan(run.launch / PLAN_FILE).processes if each.name == name)
+    found = _child_writing(found, log)
+    return _child_writing(found, log) if found and scenario.victim == "worker" else found
 
 
-def _child_with(parent, arguments):
-    with suppress(psutil.NoSuchProcess):
-        return next((child for child in parent.children() if set(arguments) <= set(child.cmdline())), None)
+def _child_writing(parent, log):
+    """A child that is still in its parent's group is being started, and may yet turn out to be a reaper."""
+    with suppress(psutil.NoSuchProcess, OSError):
+        children = [child for child in parent.children() if os.getpgid(child.pid) != os.getpgid(parent.pid)]
+        return next((child for child in children if log.samefile(f"/proc/{child.pid}/fd/1")), None)
 
 
 def _moments(scenario, run, launcher):

@@ -1,0 +1,39 @@
+"""The launcher's side of faults, on shell scripts. `make chaos` does the same to whole runs."""
+
+import pytest
+
+from treadle.core.errors import RunError
+from treadle.core.processes import Child
+from treadle.launch.deployment import DeploymentConfig
+from treadle.launch.local import run_locally
+from treadle.launch.plan import Process
+from treadle.monitor.directory import RunDirectory
+from treadle.orchestrator.checkpoints import rewind
+
+
+def run_driver(folder, command, stall_timeout):
+    process = Process(name="orchestrator", role="orchestrator", command=command, log="log")
+    deployment = DeploymentConfig(stall_timeout=stall_timeout)
+    run_locally([process], RunDirectory(folder), token=None, deployment=deployment, on_poll=lambda _: None)
+
+
+def test_a_frozen_process_is_ended_and_named(tmp_path):
+    with pytest.raises(RunError, match=r"the orchestrator was ended after being frozen for 1 s \(deployment.stall"):
+        run_driver(tmp_path, ["sh", "-c", "kill -STOP $$"], stall_timeout=1)
+
+
+def test_a_directory_is_not_handed_over_while_an_earlier_launchers_process_lives(tmp_path):
+    run, ended = RunDirectory(tmp_path), tmp_path / "ended"
+    with run.writers_lock() as lock:
+        orphan = Child(["sh", "-c", 'sleep 0.5; touch "$0"; kill -KILL 0', str(ended)], hold_fds=[lock])
+    with run.lock():
+        assert ended.exists()
+    orphan.stop()
+
+
+def test_a_resume_deletes_half_written_folders(tmp_path):
+    unfinished = [tmp_path / "checkpoints/.partial", tmp_path / "weights/.step_2.x1y2"]
+    for folder in unfinished:
+        (folder / "half").mkdir(parents=True)
+    rewind(RunDirectory(tmp_path), None)
+    assert not any(folder.exists() for folder in unfinished)

@@ -1,0 +1,32 @@
+"""A few seeds of `make chaos`."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.machines import require
+from tests.support.waiting import wait_until
+from treadle.core.processes import Child
+
+SEEDS = {
+    1: "terminate worker in step: recovered",
+    16: "kill trainer in checkpoint: resumed",
+    22: "freeze orchestrator in step: resumed",
+    30: "fill disk in checkpoint: resumed",
+}
+
+
+@pytest.mark.timeout(1800)
+def test_runs_come_through_their_faults(tmp_path, monkeypatch):
+    require("mount")
+    monkeypatch.chdir(Path(__file__).parents[2])
+    with (tmp_path / "log").open("wb") as log:
+        chaos = Child([sys.executable, "-m", "tests.chaos", *map(str, SEEDS), "--deadline", "30"], output=log)
+    try:
+        wait_until(lambda: chaos.poll() is not None, timeout=1700)
+    finally:
+        chaos.stop()
+    said = (tmp_path / "log").read_text()
+    assert chaos.poll() == 0, said
+    assert all(f"seed {seed}: {result}" in said for seed, result in SEEDS.items()), said
