@@ -7,16 +7,17 @@ import secrets
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.support.cluster_runs import assert_whole, last_checkpoint
 from tests.support.commands import treadle
 from tests.support.machines import private_network, require
 from tests.support.training import run_file, source
-from tests.support.waiting import wait_until
+from tests.support.waiting import has_ended, wait_until
 from treadle.core.processes import Child
 
 pytestmark = pytest.mark.timeout(900)
@@ -110,6 +111,15 @@ class Kubelet:
         command = ["env", f"--chdir={container['workingDir']}", *words]
         return self._network.start(f"pod-{name}"[:60], command, f"{name}.log", env, self._folder / name)
 
+    def kill(self, pod):
+        """As when a container ends: none of its processes is left to meet those of the next."""
+        processes = psutil.Process(pod.pid).children(recursive=True)
+        pod.stop()
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        wait_until(lambda: all(map(has_ended, processes)))
+
     def log(self, name):
         return (self._folder / f"{name}.log").read_text()
 
@@ -142,12 +152,12 @@ def test_the_api_server_accepts_a_large_run_with_awkward_names(cluster, tmp_path
 
 
 def test_pods_finish_a_run_through_restarts_of_an_env_server_and_of_the_job(cluster, tiny_llama, tmp_path):
-    steps, volume = 14, tmp_path / "volume"
+    steps, volume, gate = 12, tmp_path / "volume", tmp_path / "gate"
     volume.mkdir()
     config = run_file(
         tmp_path,
         tiny_llama,
-        [source("Letters", name, slow_every=1) for name in ("a", "b")],
+        [source("Gated", "a", slow_every=1, gate=str(gate)), source("Letters", "b")],
         max_steps=steps,
         ckpt={"interval": 4},
         orchestrator={"max_tied_steps": steps},
@@ -166,19 +176,26 @@ def test_pods_finish_a_run_through_restarts_of_an_env_server_and_of_the_job(clus
         pods = {name: kubelet.start(name) for name in kubelet.pods}
         assert len(pods) == 4
 
+        def wait_for(condition):
+            wait_until(lambda: condition() or pods["demo"].poll() is not None, 500)
+            assert pods["demo"].poll() is None, kubelet.log("demo")
+
         def restart(name, after_step):
             metrics, marker = folder / "metrics.jsonl", f'"step":{after_step},'
-            wait_until(lambda: (metrics.exists() and marker in metrics.read_text()) or pods["demo"].poll(), 500)
-            assert pods["demo"].poll() is None, kubelet.log("demo")
-            pods[name].stop()
+            wait_for(lambda: metrics.exists() and marker in metrics.read_text())
+            gate.touch()  # So that the pod dies with a request in flight.
+            wait_for(gate.with_suffix(".reached").exists)
+            kubelet.kill(pods[name])
+            gate.unlink()
+            gate.with_suffix(".reached").unlink()
             pods[name] = kubelet.start(name)
 
         # Before the first checkpoint: the engine has newer weights than the run will go back to.
         restart("demo", after_step=1)
-        wait_until(lambda: list(folder.glob("set-aside/*/metrics.jsonl")), 200)
+        wait_for(lambda: list(folder.glob("set-aside/*/metrics.jsonl")))
         restart(next(name for name in pods if "train-a" in name), after_step=2)
-        restart("demo", after_step=9)
-        assert last_checkpoint(folder) < steps
+        restart("demo", after_step=5)
+        assert 0 < last_checkpoint(folder) < steps
         wait_until(lambda: pods["demo"].poll() is not None, 500)
         assert pods["demo"].poll() == 0, kubelet.log("demo")
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from pathlib import Path
 
 import treadle as td
 
@@ -34,6 +35,19 @@ class Wordy(Letters):
 
     def letters(self, trace):
         return len(trace.last_reply) / 100
+
+
+class Gated(Letters):
+    """While the file `gate` exists, episodes do not end. One that waits makes the file `<gate>.reached`."""
+
+    class Config(Letters.Config):
+        gate: str = ""
+
+    async def respond(self, task, trace):
+        while os.access(self.config.gate, os.F_OK):
+            Path(f"{self.config.gate}.reached").touch()
+            await asyncio.sleep(0.05)
+        return await super().respond(task, trace)
 
 
 class Broken(Letters):
