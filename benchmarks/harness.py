@@ -22,6 +22,8 @@ SIDES = BENCHMARKS / "sides"
 
 _INSTALL_TIMEOUT = 3600
 _SAMPLE_SECONDS = 0.2
+_UNWANTED = {"vllm": ("torchvision", "torchaudio", "torchcodec")}
+"""Built for CUDA, so they fail to import beside a torch for CPUs."""
 CHILD_ENV = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "PYTHONDONTWRITEBYTECODE": "",  # If it were set, start-up would include compiling every import, every time.
@@ -75,21 +77,27 @@ def peer_python(name: str) -> Path:
     if not all(present.get(canonicalize_name(pin.name), "0") in pin.specifier for pin in wanted):
         print(f"installing {pins.name} in {folder}", file=sys.stderr)
         install(folder, "--requirement", pins)
+        if unwanted := _UNWANTED.get(name):
+            _pip(folder, "uninstall", "--yes", *unwanted)
     return folder / "bin" / "python"
 
 
 def install(folder: Path, *arguments: object) -> None:
     """The environment gets no pip of its own, so it holds only what was asked for."""
-    python = folder / "bin" / "python"
-    if not python.exists():
+    if not (folder / "bin" / "python").exists():
         subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True, timeout=_INSTALL_TIMEOUT)
-    run_watched([sys.executable, "-m", "pip", "--python", python, "install", *arguments], timeout=_INSTALL_TIMEOUT)
+    _pip(folder, "install", *arguments)
 
 
 def installed(folder: Path) -> dict[str, str]:
     """The version of each package in an environment."""
     found = distributions(path=list(map(str, folder.glob("lib/*/site-packages"))))
     return {canonicalize_name(package.name): package.version for package in found}
+
+
+def _pip(folder: Path, *arguments: object) -> None:
+    command = [sys.executable, "-m", "pip", "--python", folder / "bin" / "python", *arguments]
+    run_watched(command, env={"PYTHONPATH": ""}, timeout=_INSTALL_TIMEOUT)
 
 
 def _resident_bytes(pid: int) -> int:

@@ -38,7 +38,9 @@ def main() -> None:
     options = parse_arguments()
     folder = options.report or options.output
     names = options.workloads or list(WORKLOADS)
-    succeeded = [] if options.report else [measure(name, settings_for(name, options), folder) for name in names]
+    failed = (
+        [] if options.report else [name for name in names if not measure(name, settings_for(name, options), folder)]
+    )
     results = load_results(folder, names if options.report else WORKLOADS)
     if not results:
         sys.exit(f"{folder} holds no results")
@@ -46,7 +48,8 @@ def main() -> None:
     if "w1" in results and results["w1"].runs:
         draw_rewards(results["w1"].runs, options.plot or folder / "reward-against-time.svg")
     print(f"Results: {folder}", file=sys.stderr)
-    sys.exit(0 if all(succeeded) else 1)
+    if failed:
+        sys.exit(f"{', '.join(failed)} failed, so any figures for them are partial or from an earlier measurement")
 
 
 def measure(name: str, settings: Settings, folder: Path) -> bool:
@@ -84,6 +87,7 @@ def settings_for(name: str, options: argparse.Namespace) -> Settings:
         steps=workload.steps and chosen(options.steps, workload.steps),
         tasks=options.tasks,
         trl_micro_batch=chosen(options.trl_micro_batch, 8),
+        vllm_compile=options.vllm_compile,
     )
 
 
@@ -98,6 +102,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--repeats", **by_workload, help="runs of each side, each with its own seed")
     parser.add_argument("--steps", **by_workload, help="training steps in a run of W1, W2, W3 or W7")
     parser.add_argument("--trl-micro-batch", **by_workload, help="episodes in one of TRL's passes (default: 8)")
+    parser.add_argument("--vllm-compile", action="store_true", help="let vLLM compile the model, which takes minutes")
     parser.add_argument("--tasks", type=positive, default=5000, help="in a run of W6 (default: %(default)s)")
     parser.add_argument("--model", default=MODEL, help="for W1 to W5 (default: %(default)s)")
     parser.add_argument("--no-peers", action="store_true", help="run only Treadle")

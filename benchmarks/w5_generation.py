@@ -23,7 +23,7 @@ PEERS = {
 def measure(settings: Settings) -> Iterator[Run]:
     sides = {"Treadle": ("treadle_generate", None), **(PEERS if settings.peers else {})}
     for seed in range(settings.repeats):
-        job = make_job(settings.model, seed)
+        job = make_job(settings.model, seed) | {"vllm_compile": settings.vllm_compile}
         for side, (program, peer) in sides.items():
             result = run_side(program, job, peer)
             samples = result.pop("samples")

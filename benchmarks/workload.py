@@ -19,6 +19,7 @@ class Settings:
     steps: int | None
     tasks: int
     trl_micro_batch: int
+    vllm_compile: bool
 
 
 @dataclass(frozen=True)

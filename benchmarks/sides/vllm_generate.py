@@ -28,7 +28,7 @@ def main() -> None:
         skip_tokenizer_init=True,
         enable_prefix_caching=True,
         block_size=32,  # The CPU's default of 128 is longer than a prompt, so samples would share nothing.
-        enforce_eager=True,
+        enforce_eager=not job.vllm_compile,
     )
 
     def generate(prompts: list[list[int]], new_tokens: int) -> list[list[int]]:
