@@ -10,7 +10,7 @@ from aiohttp.test_utils import TestServer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from tests.support.tokenizers import CHATML, tiny_tokenizer
+from tests.support.tokenizers import CHATML, HEADER, THINKING, tiny_tokenizer
 from treadle.clients.config import ClientConfig, RendererConfig, SamplingConfig
 from treadle.clients.engine import EngineClient
 from treadle.clients.errors import FatalModelError, ModelError
@@ -27,21 +27,9 @@ from treadle.core.task import Task
 from treadle.core.trace import Trace
 
 END, PAD = "<|im_end|>", "<|endoftext|>"
-HEADER = "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 TAGS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"]
 ADD = {"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {"type": "object"}}}
 
-# Has tools of its own, and keeps reasoning only after the last user message.
-THINKING = (
-    "{% set seen = namespace(user=0) %}"
-    "{% for m in messages %}{% if m.role == 'user' %}{% set seen.user = loop.index0 %}{% endif %}{% endfor %}"
-    "{% if tools %}{{ '<|im_start|>system\\n' + tools | tojson + '<|im_end|>\\n' }}{% endif %}"
-    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' }}"
-    "{% if m.reasoning_content and loop.index0 > seen.user %}{{ '<think>' + m.reasoning_content + '</think>' }}"
-    "{% endif %}{{ m.content }}"
-    "{% for c in m.tool_calls %}{{ '<tool_call>' + c.function | tojson + '</tool_call>' }}{% endfor %}"
-    "{{ '<|im_end|>\\n' }}{% endfor %}" + HEADER
-)
 NEVER_REASONING = CHATML.replace("message['content']", "message['content'].split('</think>')[-1].strip()")
 TRIMMING = CHATML.replace("message['content']", "(message['content'] | trim)")
 NUMBERED = CHATML.replace(

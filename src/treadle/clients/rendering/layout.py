@@ -11,6 +11,7 @@ from itertools import chain
 import numpy as np
 
 from treadle.clients.history import match_history, new_node, same_message
+from treadle.clients.rendering.excerpts import excerpt
 from treadle.clients.rendering.renderer import Renderer
 from treadle.clients.rendering.template import TemplateError
 from treadle.core.codec import Floats, Ints
@@ -19,7 +20,7 @@ from treadle.core.messages import Message, ToolSchema, text_of
 from treadle.core.node import Node, image_spans
 from treadle.core.trace import Trace
 
-_OPENING_MESSAGES = 4  # What a local template may look at from anywhere.
+_MESSAGES_PER_EXCERPT = 16
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def lay_out(renderer: Renderer, trace: Trace, messages: Sequence[Message], tools
     for at in range(len(nodes) - 1, 0, -1):
         if not nodes[at].is_reply or nodes[at].token_ids is None:
             continue
-        shown = _without_middle(messages, at) if renderer.template.is_local else messages
+        shown = excerpt(renderer.template, messages, at)
         left_out = len(messages) - len(shown)
         text = renderer.template.text(shown, tools, True)
         if resumed := _resume(renderer, shown[: at - left_out], nodes[at], tools, text):
@@ -74,15 +75,6 @@ def set_tokens(node: Node, given: Ints, sampled: Ints | None = None, logprobs: F
     node.logprobs = np.zeros(len(node.token_ids), np.float32)
     if logprobs is not None:
         node.logprobs[len(given) :] = logprobs
-
-
-def _without_middle(messages: list[Message], reply: int) -> list[Message]:
-    """Leaves out an even number of messages, from one assistant turn to another, well before the reply."""
-    first = next((at for at in range(_OPENING_MESSAGES, reply) if messages[at]["role"] == "assistant"), reply)
-    for last in range(reply - 4, first, -1):
-        if messages[last]["role"] == "assistant" and (last - first) % 2 == 0:
-            return messages[:first] + messages[last:]
-    return messages
 
 
 def _resume(
@@ -128,8 +120,14 @@ def _encode(
 ) -> Layout:
     """Encodes `text` from `offset` on, and shares it among `messages[first:]` and the generation prompt."""
     starts = [offset]
+    shown, shown_text = messages, text
     for count in range(first + 1, len(messages) + 1):
-        starts.append(_end_of_last(renderer, messages[:count], tools, text, starts[-1]))
+        if (count - first) % _MESSAGES_PER_EXCERPT == 0:
+            shown = excerpt(renderer.template, messages, count - 1)
+            shown_text = renderer.template.text(shown, tools, True)
+        # An excerpt ends as the whole does, in messages and in text.
+        left_out, shift = len(messages) - len(shown), len(text) - len(shown_text)
+        starts.append(shift + _end_of_last(renderer, shown[: count - left_out], tools, shown_text, starts[-1] - shift))
     (*pieces, generation_prompt), images = renderer.encode_pieces(text, starts)
     if images and images[-1].end > sum(map(len, pieces)):
         raise TemplateError("the chat template writes an image after the end of the last message")

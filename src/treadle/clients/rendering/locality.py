@@ -10,11 +10,20 @@ from jinja2 import Environment, TemplateSyntaxError, nodes
 
 
 def is_local(source: str) -> bool:
+    tree = parse(source)
+    return tree is not None and is_local_tree(tree)
+
+
+def parse(source: str) -> nodes.Template | None:
     try:
         # transformers' `generation` tag only marks text, and a plain Jinja parser does not know it.
-        tree = Environment().parse(re.sub(r"{%[-+]?\s*(end)?generation\s*[-+]?%}", "", source))
+        source = re.sub(r"{%[-+]?\s*(end)?generation\s*[-+]?%}", "", source)
+        return Environment(trim_blocks=True, lstrip_blocks=True).parse(source)
     except TemplateSyntaxError:
-        return False
+        return None
+
+
+def is_local_tree(tree: nodes.Template) -> bool:
     names = {"messages"}
     for assignment in tree.find_all(nodes.Assign):
         if isinstance(assignment.target, nodes.Name) and _is_conversation(assignment.node, names):
@@ -40,6 +49,10 @@ def _stays_near(node: nodes.Node, names: set[str]) -> bool:
         case nodes.Mod(left=left, right=nodes.Const(value=2)) if _is_position(left):
             return True
         case nodes.Compare(expr=left, ops=[nodes.Operand(expr=nodes.Const(value=0 | 1))]) if _is_position(left):
+            return True
+        case nodes.Compare(expr=nodes.Filter(name="length", node=nodes.Name(name=name)), ops=[operand]) if (
+            name in names and operand.expr == nodes.Const(0)
+        ):
             return True
     return all(_stays_near(child, names) for child in node.iter_child_nodes())
 

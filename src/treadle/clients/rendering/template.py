@@ -1,6 +1,7 @@
 """A chat template as a function from messages to text, with what it leaves out filled in."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -9,6 +10,7 @@ from treadle.clients.errors import ModelError
 from treadle.clients.rendering import tags
 from treadle.clients.rendering.image_tags import NO_IMAGES, ImageTags, has_tags, in_parts
 from treadle.clients.rendering.locality import is_local
+from treadle.clients.rendering.queries import query_test
 from treadle.clients.rendering.tokenizer import TokenizerSpec
 from treadle.clients.replies import encodable
 from treadle.core.images import ImageError
@@ -57,6 +59,8 @@ class ChatTemplate:
         self._inlines_reasoning = "probe_thought" not in thought and "think>" in self._source
         self.has_reasoning = "think>" in self._source or "reasoning_content" in self._source
         self.is_local = is_local(self._source) and is_local(self._tool_source)
+        # Without tools of its own, a template is given their results as a user's messages.
+        self._is_query = query_test(self._source) if self.has_tools and self._source == self._tool_source else None
 
     def text(self, messages: Sequence[Message], tools: list[ToolSchema] | None, add_generation_prompt: bool) -> str:
         if not messages:
@@ -69,6 +73,17 @@ class ChatTemplate:
             return self._images.replace_markers(text, prepared) if self._images else text
         except ImageError as error:
             raise TemplateError(str(error)) from None
+
+    def last_query(self, messages: Sequence[Message]) -> int | None:
+        """Where the template would find the last query, if it is one that looks far for nothing else."""
+        if self._is_query is None:
+            return None
+        for at in reversed(range(len(messages))):
+            if messages[at]["role"] == "user":
+                with _refusing():
+                    if self._is_query(self._in_own_shape(self._prepare(messages[at]))):
+                        return at
+        return None
 
     def _prepare(self, message: Message) -> Message:
         """Templates want text for content and a mapping for arguments, and take an empty field for a full one."""
@@ -108,14 +123,8 @@ class ChatTemplate:
             return ""
 
     def _render(self, messages: list[Message], tools: list[ToolSchema] | None, add_generation_prompt: bool) -> str:
-        if self._images:
-            messages = [
-                {**each, "content": in_parts(each["content"])}
-                if self._takes_only_parts or has_tags(each["content"])
-                else each
-                for each in messages
-            ]
-        try:
+        messages = [self._in_own_shape(message) for message in messages]
+        with _refusing():
             texts, _ = render_jinja_template(
                 [messages],
                 tools=tools or None,
@@ -123,6 +132,21 @@ class ChatTemplate:
                 add_generation_prompt=add_generation_prompt,
                 **self._variables,
             )
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise TemplateError(f"the chat template refused the conversation: {error}") from None
         return encodable(texts[0])
+
+    def _in_own_shape(self, message: Message) -> Message:
+        if self._images and (self._takes_only_parts or has_tags(message["content"])):
+            return {**message, "content": in_parts(message["content"])}
+        return message
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except TemplateError:
+        raise
+    except ImageError as error:
+        raise TemplateError(str(error)) from None
+    except Exception as error:  # A template is a program, and may raise anything.
+        raise TemplateError(f"the chat template refused the conversation: {error}") from None

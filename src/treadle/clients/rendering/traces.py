@@ -6,6 +6,7 @@ import msgspec
 import numpy as np
 
 from treadle.clients.history import add_history
+from treadle.clients.rendering.excerpts import excerpt
 from treadle.clients.rendering.layout import lay_out, set_tokens
 from treadle.clients.rendering.renderer import Renderer
 from treadle.core.codec import Ints
@@ -33,6 +34,7 @@ def _add_reply(
     renderer: Renderer, trace: Trace, history: list[Message], reply: Node, tools: list[ToolSchema] | None
 ) -> None:
     layout = lay_out(renderer, trace, history, tools)
+    history = excerpt(renderer.template, history, len(history))
     text, start, end_token = renderer.split_reply(history, reply.message, tools)
     if unused := renderer.template.text(history, tools, True)[start:]:
         # The generation prompt opens something, such as reasoning, that this reply does not have.
