@@ -47,15 +47,16 @@ def match_history(trace: Trace, messages: Sequence[Message], tools: list[ToolSch
             children[node.parent].append(index)
     identical: dict[int | None, int] = {None: 0}  # For each path still matching, how many marks of identity it has.
     for message in messages:
-        deeper: dict[int | None, int] = {
-            child: count + _marks_of_identity(nodes[child].message, message)
-            for parent, count in identical.items()
-            for child in children[parent]
-            if same_message(nodes[child].message, message)
-        }
+        deeper = [
+            child for parent in identical for child in children[parent] if same_message(nodes[child].message, message)
+        ]
         if not deeper:
             break
-        identical = deeper
+        is_tied = len(deeper) > 1
+        identical = {
+            child: identical[nodes[child].parent] + _marks_of_identity(nodes[child].message, message) if is_tied else 0
+            for child in deeper
+        }
 
     def rank(index: int | None) -> tuple[int, bool, int | None]:
         return identical[index], index is not None and nodes[index].is_reply, index
@@ -68,7 +69,18 @@ def same_message(stored: Message, given: Message) -> bool:
     if stored is given or stored == given:
         return True
     reasoning = given.get("reasoning_content")
-    return _meaning(stored) == _meaning(given) and (not reasoning or reasoning == stored.get("reasoning_content"))
+    if _meaning(stored) != _meaning(given) or (reasoning and reasoning != stored.get("reasoning_content")):
+        return False
+    stored_calls, given_calls = stored.get("tool_calls") or [], given.get("tool_calls") or []
+    return len(stored_calls) == len(given_calls) and all(map(_same_call, stored_calls, given_calls))
+
+
+def _same_call(stored: dict[str, Any], given: dict[str, Any]) -> bool:
+    if stored["function"]["name"] != given["function"]["name"]:
+        return False
+    ours, theirs = stored["function"].get("arguments"), given["function"].get("arguments")
+    # A program sends every call back on every turn, mostly as it got it, and then there is nothing to parse.
+    return (isinstance(ours, str) and ours == theirs) or bool(_canonical_json(ours) == _canonical_json(theirs))
 
 
 def _marks_of_identity(stored: Message, given: Message) -> int:
@@ -79,14 +91,12 @@ def _marks_of_identity(stored: Message, given: Message) -> int:
 def _meaning(message: Message) -> tuple[Any, ...]:
     content = message.get("content")
     has_media = isinstance(content, list) and any(part.get("type") != "text" for part in content)
-    calls = [call["function"] for call in message.get("tool_calls") or []]
     text = text_of(message)
     return (
         message["role"],
         content if has_media else "" if message["role"] == "assistant" and text.isspace() else text,
         message.get("name") or None,
         message.get("tool_call_id"),
-        [(call["name"], _canonical_json(call.get("arguments"))) for call in calls],
     )
 
 

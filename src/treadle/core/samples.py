@@ -53,26 +53,29 @@ def to_samples(trace: Trace) -> list[Sample]:
     """One sample for each branch. A node that several branches hold carries loss only in the first."""
     for node in trace.nodes:
         _check_trainable(node)
+    # A trace that forks on every turn has as many branches as turns, so each node's arrays are made only once.
+    token_ids = [np.zeros(0, np.int32) if node.token_ids is None else node.token_ids for node in trace.nodes]
+    logprobs = [np.zeros(0, np.float32) if node.logprobs is None else node.logprobs for node in trace.nodes]
+    temperatures = [_temperatures(node) for node in trace.nodes]
+    has_images = any(node.images for node in trace.nodes)
     samples = []
     claimed: set[int] = set()
     for leaf in trace.leaves:
         path = trace.path_to(leaf)
-        nodes = [trace.nodes[index] for index in path]
-        if not any(node.num_tokens for node in nodes):
+        ids = np.concatenate([token_ids[index] for index in path], dtype=np.int32)
+        if not len(ids):
             continue
-        streams = {
-            name: np.concatenate([_stream(trace.nodes[i], name, silenced=i in claimed) for i in path])
-            for name in STREAMS
-        }
+        streams = _streams([trace.nodes[index] for index in path if index not in claimed], len(ids))
         claimed.update(path)
-        spans = image_spans(nodes)
+        nodes = [trace.nodes[index] for index in path]
+        spans = image_spans(nodes) if has_images else []
         for span in spans:  # An image is given, and its placeholders are nothing to predict.
             streams["ce_weights"][span.start : span.end] = 0
         samples.append(
             Sample(
-                token_ids=np.concatenate([n.token_ids for n in nodes if n.token_ids is not None], dtype=np.int32),
-                logprobs=np.concatenate([_stream(node, "logprobs") for node in nodes]),
-                temperatures=np.concatenate([_temperatures(node) for node in nodes]),
+                token_ids=ids,
+                logprobs=np.concatenate([logprobs[index] for index in path], dtype=np.float32),
+                temperatures=np.concatenate([temperatures[index] for index in path]),
                 nodes=path,
                 images=images_at(spans, (node.message for node in nodes)),
                 **streams,
@@ -97,9 +100,15 @@ def _check_trainable(node: Node) -> None:
             raise ValueError(f"a node has {name} on tokens that were not sampled, and so have no sampling logprob")
 
 
-def _stream(node: Node, name: str, silenced: bool = False) -> Floats:
-    values = getattr(node, name)
-    return np.zeros(node.num_tokens, np.float32) if values is None or silenced else np.asarray(values, np.float32)
+def _streams(last_nodes: list[Node], length: int) -> dict[str, Floats]:
+    """Those of a branch of `length` tokens, with 0 before its `last_nodes`."""
+    streams = {name: np.zeros(length, np.float32) for name in STREAMS}
+    for node in reversed(last_nodes):
+        for name, stream in streams.items():
+            if (values := getattr(node, name)) is not None:
+                stream[length - node.num_tokens : length] = values
+        length -= node.num_tokens
+    return streams
 
 
 def _temperatures(node: Node) -> Floats:

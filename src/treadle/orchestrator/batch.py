@@ -78,12 +78,15 @@ class Batch:
     def store_trainer_logprobs(self, logprobs: Sequence[Floats]) -> None:
         """Takes one array for each of `branches`."""
         for (_, trace, sample), values in zip(self.branches, logprobs, strict=True):
-            carries_loss, start = sample.carries_loss, 0
-            for node in (trace.nodes[index] for index in sample.nodes):
-                span = slice(start, start + node.num_tokens)
+            carries_loss = sample.carries_loss
+            first, end = carries_loss.argmax(), len(carries_loss)
+            # From the leaf up, since what a branch shares with earlier ones has no loss in it.
+            for node in (trace.nodes[index] for index in reversed(sample.nodes)):
+                span = slice(end - node.num_tokens, end)
                 if carries_loss[span].any():
                     node.trainer_logprobs = np.where(carries_loss[span], values[span], np.float32(0))
-                start = span.stop
+                if (end := span.start) <= first:
+                    break
 
     def _admit(self, episode: Episode) -> Status:
         if episode.failure:
