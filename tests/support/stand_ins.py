@@ -152,6 +152,7 @@ class Bench:
         after_step=lambda step: None,
         export_tokens=False,
         seed=0,
+        deadline=60,
         **settings,
     ):
         """`envs` is an `Env` or several by `<split>/<name>`. An `engine` that is given has its own weights."""
@@ -183,7 +184,7 @@ class Bench:
             engine=self.engine,
             envs=envs,
         )
-        async with asyncio.timeout(60):
+        async with asyncio.timeout(deadline):
             await orchestrate(setup, self.run, checkpoint)
 
     def episodes(self, split="train"):

@@ -8,10 +8,11 @@ import heapq
 import math
 from collections import deque
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from itertools import takewhile
 from typing import NamedTuple
 
 from treadle.orchestrator.config import OrchestratorConfig
+from treadle.orchestrator.flights import Flight, Flights
 from treadle.orchestrator.ledger import Ticket
 
 _SPARE_GROUPS = 2
@@ -26,14 +27,6 @@ class Demand(NamedTuple):
     step: int
     room: float
     batch_size: float
-
-
-@dataclass
-class _Flight:
-    ticket: Ticket
-    last_fresh_step: float
-    started: float
-    is_finished: bool = False
 
 
 class _Pace:
@@ -64,11 +57,10 @@ class Dispatcher:
         self._max_steps = max_steps
         self._issue = issue
         self._never_stale = never_stale
-        self._flights: dict[int, _Flight] = {}
-        """The groups that are started and not yet taken, oldest first."""
+        self._flights = Flights()
         self._durations: deque[float] = deque(maxlen=_REMEMBERED_GROUPS)
-        self._newest_taken = -1
-        self._warm_sources: set[str] = set()
+        self._is_warm: dict[str, bool] = {}
+        """For each source that has been asked, whether it has answered."""
         self._warmup_end = math.inf
         self._pace = _Pace()
         self._version = -1
@@ -78,7 +70,7 @@ class Dispatcher:
         self._warmup_end = min(self._warmup_end, now + self._config.timeout.warmup)
         if version != self._version:
             self._version = version
-            if all(flight.is_finished for flight in self._flights.values()):
+            if all(flight.is_finished for flight in self._flights):
                 self._pace.note_calm_step()
             else:
                 self._pace.note_delay()
@@ -87,27 +79,19 @@ class Dispatcher:
         while demand.step <= self._max_steps and self._wants_more(demand, last_fresh_step):
             ticket = self._issue()
             deadline = math.inf if ticket.source in self._never_stale else last_fresh_step
-            self._flights[ticket.number] = _Flight(ticket, deadline, now)
+            self._flights.add(Flight(ticket, deadline, now))
+            self._is_warm.setdefault(ticket.source, False)
             started.append(ticket)
         return started
 
     def finish(self, ticket: Ticket, now: float) -> None:
-        flight = self._flights[ticket.number]
-        flight.is_finished = True
-        self._durations.append(now - flight.started)
-        self._warm_sources.add(ticket.source)
+        self._durations.append(now - self._flights.finish(ticket).started)
+        self._is_warm[ticket.source] = True
 
     def take(self, demand: Demand, now: float) -> Ticket | None:
         """The oldest finished group, or None if the batch should wait. Time alone can end that wait."""
-        older: list[_Flight] = []
-        for flight in self._flights.values():
-            if not flight.is_finished:
-                older.append(flight)
-            elif older and self._must_wait(flight, older, demand, now):
-                break
-            else:
-                self._newest_taken = max(self._newest_taken, flight.ticket.number)
-                return self._flights.pop(flight.ticket.number).ticket
+        if (finished := self._flights.oldest_finished) and not self._must_wait(finished, demand, now):
+            return self._flights.take_oldest_finished()
         self._pace.note_delay()
         return None
 
@@ -120,29 +104,34 @@ class Dispatcher:
         return self._config.max_off_policy_steps == 0
 
     def _wants_more(self, demand: Demand, last_fresh_step: int) -> bool:
-        flights = list(self._flights.values())
-        usable = [flight for flight in flights if flight.last_fresh_step >= demand.step]
-        if self._pace.keeps_up and _episodes(usable) >= demand.room:
+        usable = self._flights.episodes(demand.step)
+        if self._pace.keeps_up and usable >= demand.room:
             return False
-        # A group that younger ones have overtaken no longer counts as lookahead, so another starts in its place.
-        on_time = [flight for flight in usable if flight.is_finished or flight.ticket.number > self._newest_taken]
         lookahead = min(self._config.lookahead_batches * demand.batch_size, _places(demand, self._max_steps))
         return (
-            _episodes(flights) < (self._config.max_inflight_episodes or math.inf)
-            and _episodes(usable) < _places(demand, last_fresh_step)
-            and _episodes(on_time[:-_SPARE_GROUPS]) < lookahead
+            self._flights.episodes() < (self._config.max_inflight_episodes or math.inf)
+            and usable < _places(demand, last_fresh_step)
+            # A group that younger ones have overtaken no longer counts as lookahead, so another starts in its place.
+            and self._flights.episodes_on_time(demand.step, _SPARE_GROUPS) < lookahead
         )
 
-    def _must_wait(self, finished: _Flight, older: list[_Flight], demand: Demand, now: float) -> bool:
+    def _must_wait(self, finished: Flight, demand: Demand, now: float) -> bool:
         """Whether `finished` would pass a source that is warming up, or take an older group's last fresh place."""
+        if finished is next(iter(self._flights)):
+            return False
         if self._is_on_policy:
             return True  # Batches follow the ledger's order, not that of arrival, so a run can be repeated.
         if finished.last_fresh_step < demand.step:
             return False
         rest = demand._replace(room=max(0, demand.room - finished.ticket.size))
+        is_warming = now < self._warmup_end and not all(self._is_warm.values())
+        if not is_warming and self._all_have_places(rest):
+            return False
+        older = list(takewhile(lambda flight: flight is not finished, self._flights))
         patience = self._patience(now)
-        warming = (flight for flight in older if flight.ticket.source not in self._warm_sources)
-        if now < self._warmup_end and any(now - flight.started < patience for flight in warming):
+        if is_warming and any(
+            not self._is_warm[each.ticket.source] and now - each.started < patience for each in older
+        ):
             return True
         queued = 0
         for flight in older:
@@ -152,12 +141,17 @@ class Dispatcher:
                 queued += flight.ticket.size
         return False
 
+    def _all_have_places(self, demand: Demand) -> bool:
+        """Whether each group fits in a batch while it is fresh, even behind all that go stale no later."""
+        steps = (step for step in self._flights.last_fresh_steps if demand.step <= step <= self._max_steps)
+        return all(self._flights.episodes(demand.step, step) <= _places(demand, step) for step in steps)
+
     def _patience(self, now: float) -> float:
         """The age at which a group is a straggler: well past the duration of all but the slowest few.
 
         Running groups count at their present age, so that slow ones are known to be common before any has finished.
         """
-        running = [now - flight.started for flight in self._flights.values() if not flight.is_finished]
+        running = [now - flight.started for flight in self._flights if not flight.is_finished]
         durations = [*self._durations, *running]
         slowest = max(_SPARE_GROUPS, int(self._config.straggler_fraction * len(durations)))
         if slowest >= len(durations):
@@ -168,7 +162,3 @@ class Dispatcher:
 def _places(demand: Demand, last_step: float) -> float:
     """How many more episodes the batches up to `last_step` hold."""
     return demand.room + (last_step - demand.step) * demand.batch_size
-
-
-def _episodes(flights: list[_Flight]) -> int:
-    return sum(flight.ticket.size for flight in flights)

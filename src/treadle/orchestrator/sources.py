@@ -76,7 +76,8 @@ class Source:
         await algorithm.start(AlgorithmContext(setup.model, config.renderer, setup.seq_len, setup.engine, agents))
         environment = replace(environment, policy=to_table(algorithm.sampling_policy(policy)))
 
-        curriculum_config = source.curriculum or config.curriculum
+        # An endless taskset never repeats a task, so a curriculum would only collect indices without end.
+        curriculum_config = environment.info.num_tasks and (source.curriculum or config.curriculum)
         curriculum = Curriculum(curriculum_config, environment.seed) if curriculum_config else None
         supply = Supply(
             name=name,
