@@ -45,6 +45,11 @@ async def test_a_silent_mcp_server_is_named_with_its_setting(silent):
         await play({"id": Paid, "mcp_servers": {"mute": {"url": silent}}}, timeout={"startup": 1})
 
 
+async def test_an_eval_waits_for_the_built_in_engine_only_as_long_as_its_setting_says(tmp_path):
+    with pytest.raises(td.RunError, match=r"engine was not ready in 0\.01 s"):
+        await td.evaluate(Paid, tmp_path, engine_timeout=0.01, output_dir=tmp_path / "run")
+
+
 @pytest.mark.parametrize("reason", ["abort", "error"])
 async def test_the_fragment_of_a_reply_that_was_given_up_is_never_scored(reason):
     async with (

@@ -106,7 +106,8 @@ def _prepare(config: EvalConfig, invocation: Invocation, function: "ModelFunctio
     if function is not None:
         evaluation.functions = {config.model: function}
     elif not has_endpoint:
-        evaluation.engine = lambda: local_engine(config.model, log=evaluation.directory.logs / "inference.log")
+        log = evaluation.directory.logs / "inference.log"
+        evaluation.engine = lambda: local_engine(config.model, timeout=config.engine_timeout, log=log)
     return evaluation
 
 

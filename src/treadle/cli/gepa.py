@@ -46,7 +46,8 @@ def _search(config: GepaConfig, output: Path | None) -> None:
     functions = _functions(config)
     search = PromptSearch(config, _directory(config, output), functions)
     if config.client.base_url is None and config.model not in functions:
-        search.engine = lambda: local_engine(config.model, log=search.directory.logs / "inference.log")
+        log = search.directory.logs / "inference.log"
+        search.engine = lambda: local_engine(config.model, timeout=config.engine_timeout, log=log)
     setup_logging(config.verbose)
     summary = run_async(search.run())
     flag = "--legacy.system-prompt-file" if config.legacy else "--env.taskset.system-prompt-file"

@@ -37,6 +37,8 @@ class EvalConfig(EnvOrLegacy):
     """Seeds the shuffle and each episode's sampling. With None, the endpoint is sent no seed."""
     pass_threshold: float = 1.0
     """An episode passes, for pass@k, when its reward is at least this."""
+    engine_timeout: float = Field(1800, gt=0)
+    """Seconds for the built-in engine to download and load the model."""
     server: bool = False
     """Run episodes in an env server's worker processes, as training does."""
     rich: bool = True

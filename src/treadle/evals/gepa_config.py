@@ -44,6 +44,8 @@ class GepaConfig(EnvOrLegacy):
     """The most episodes in flight. None is no limit."""
     seed: int = 0
     """Seeds the choice of tasks, the search, and each episode's sampling."""
+    engine_timeout: float = Field(1800, gt=0)
+    """Seconds for the built-in engine to download and load the model."""
     server: bool = False
     """Run episodes in an env server's worker processes, started afresh for each prompt."""
     verbose: bool = False

@@ -23,7 +23,7 @@ from treadle.monitor.records import read_episodes, replacing
 _MAY_CHANGE = (
     *("num_tasks", "num_rollouts", "pass_threshold", "max_concurrent", "server", "serve.*", "rich", "verbose"),
     *("client.*", "env.*.client.*", "env.timeout.*", "env.retries.*", "env.max_concurrent_agents"),
-    *("*.stall_timeout", "*.stop_timeout"),
+    *("*.stall_timeout", "*.stop_timeout", "engine_timeout"),
 )
 _OBJECT_ADDRESS = re.compile(r"^(<in-process>:.*)@[0-9a-f]+$")
 
