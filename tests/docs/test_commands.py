@@ -14,6 +14,7 @@ from treadle.core.config_files import dump_toml
 NOT_RUN = {
     "pip": "installs packages",
     "uv": "installs packages",
+    "venv": "makes an environment to install into",
     "source": "changes only the shell",
     "cd": "changes only the shell",
     "curl": "needs a server at a fixed port",
@@ -73,7 +74,8 @@ def dry_run(command, name, *given):
 
 @pytest.mark.parametrize("words", shell_lines())
 def test_command_lines(command, words):
-    match [Path(words[0]).name, *words[1:]]:
+    program, *rest = words[2:] if words[1:2] == ["-m"] else words  # python -m pip is pip.
+    match [Path(program).name, *rest]:
         case ["treadle", *arguments] if arguments[0] in ("init", "view", "--version") or "--help" in arguments:
             assert command(*arguments)
         case ["treadle", *arguments]:
@@ -83,6 +85,11 @@ def test_command_lines(command, words):
             assert {word for word in arguments if "=" not in word} <= set(targets)
         case ["python", script, *_] if script.endswith(".py"):
             assert (ROOT / script).is_file()
+        case ["pytest", *arguments]:
+            assert all((ROOT / word).exists() for word in arguments if word.startswith("tests/"))
+        case [module, *_] if module.startswith(("tests.", "benchmarks.")):
+            path = ROOT / module.replace(".", "/")
+            assert path.with_suffix(".py").is_file() or (path / "__main__.py").is_file()
         case [program, *_]:
             assert program in NOT_RUN, f"check {program} here, or say in NOT_RUN why it is not run"
             pytest.skip(f"{shlex.join(words)}: {NOT_RUN[program]}")
