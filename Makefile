@@ -35,3 +35,4 @@ lint: install
 # It installs the peers in .venv-peers. Run it on an idle machine.
 bench: install
 	$(BIN)/python benchmarks/run.py $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.growth)
