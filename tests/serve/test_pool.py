@@ -111,6 +111,16 @@ async def test_a_killed_worker_is_replaced_and_a_busy_one_is_left_alone(tmp_path
     assert (tmp_path / "env.log").read_text().count("replacing it") == 1
 
 
+async def test_the_episodes_of_a_terminated_worker_rerun(tmp_path, model):
+    async with serving(tmp_path, env_table(["plain", "hold"])) as client:
+        victim = await worker_pid(client, model)
+        held = await hold(client, model, 1, 1)
+        os.kill(victim, signal.SIGTERM)
+        await until(lambda: not psutil.pid_exists(victim))
+        model.release.set()
+        assert [episode.reward for episode in await held] == [1]
+
+
 async def test_a_frozen_worker_is_replaced(tmp_path, model):
     async with serving(tmp_path, env_table(["plain"]), stall_timeout=1.5) as client:
         frozen = await worker_pid(client, model)
