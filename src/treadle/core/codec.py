@@ -3,6 +3,7 @@
 Nothing here can run code on decoding.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
@@ -102,7 +103,7 @@ def to_wire(record: Any) -> bytes:
 
 def from_wire(data: bytes | memoryview, kind: type[T]) -> T:
     """Raises `msgspec.DecodeError` unless `data` is a valid `kind`."""
-    record: T = _decoded(_wire_decoder(kind), data)
+    record: T = _decoded(_wire_decoder, kind, data)
     return record
 
 
@@ -112,7 +113,7 @@ def to_json(record: Any) -> bytes:
 
 def from_json(data: bytes | str, kind: type[T]) -> T:
     """Raises `msgspec.DecodeError` unless `data` is a valid `kind`."""
-    record: T = _decoded(_json_decoder(kind), data)
+    record: T = _decoded(_json_decoder, kind, data)
     return record
 
 
@@ -130,9 +131,9 @@ def from_outside_json(data: bytes | str, kind: type[T]) -> T:
     return msgspec.convert(value, kind)
 
 
-def _decoded(decoder: Any, data: bytes | memoryview | str) -> Any:
+def _decoded(decoder_for: Callable[[Any], Any], kind: Any, data: bytes | memoryview | str) -> Any:
     try:
-        return decoder.decode(data)
+        return decoder_for(kind).decode(data)
     except RecursionError:
         raise msgspec.DecodeError(TOO_DEEP) from None
     except UnicodeError as error:
