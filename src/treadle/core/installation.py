@@ -40,6 +40,7 @@ def _arguments(origin: dict[str, Any], extra: str) -> list[str] | None:
     if vcs := origin.get("vcs_info"):
         # The very commit, so that adding an extra does not also change Treadle.
         url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
+        url = url.replace("+file:///", "+file://localhost/", 1)  # The pip of Python 3.11 insists on a host.
     return [f"treadle[{extra}] @ {url}" + (f"#subdirectory={subdirectory}" if subdirectory else "")]
 
 
