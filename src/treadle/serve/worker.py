@@ -2,6 +2,7 @@
 
 import asyncio
 import faulthandler
+import gc
 import logging
 import os
 import socket
@@ -47,6 +48,7 @@ class Worker:
                 await anext(self._pipe.messages(), None)
                 return
             stack.push_async_callback(self._cancel_jobs)
+            _collect_garbage_less_often()
             self._beat()
             retries = config.retries.max_retries if config.retries.covers(HookTimeout.__name__) else 0
             self._pipe.send(Ready(runner.info, retries))
@@ -111,6 +113,12 @@ class Worker:
     def _beat(self) -> None:
         self._vitals.begin(self._load.stall_timeout)
         asyncio.get_running_loop().call_later(min(1.0, self._load.stall_timeout / 4), self._beat)
+
+
+def _collect_garbage_less_often() -> None:
+    """By default the collector walks the episodes in flight, and all loaded tasks, many times over for nothing."""
+    gc.freeze()
+    gc.set_threshold(10_000, 5, 5)
 
 
 def _explain(error: BaseException) -> Failure:
