@@ -3,7 +3,8 @@ import pytest
 import treadle as td
 from treadle.core.errors import UsageError
 from treadle.monitor.directory import RunDirectory
-from treadle.monitor.records import JsonlWriter, RowFollower, cut_back, read_episodes, read_rows, replacing
+from treadle.monitor.files import replacing
+from treadle.monitor.records import JsonlWriter, RowFollower, cut_back, read_episodes, read_rows
 from treadle.monitor.text import duration, one_line, printable
 
 

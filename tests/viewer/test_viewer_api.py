@@ -11,7 +11,8 @@ from pytest import approx
 from tests.support.commands import treadle
 from tests.support.tokenizers import tiny_tokenizer
 from tests.support.viewed_runs import answered, append, write_run
-from treadle.monitor.records import cut_back, read_lines, replacing
+from treadle.monitor.files import replacing
+from treadle.monitor.records import cut_back, read_lines
 from treadle.monitor.viewer import tail, vocabulary
 from treadle.monitor.viewer.index import EpisodeIndex
 from treadle.monitor.viewer.runs import Runs

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from copy import deepcopy
 
 from treadle.bridges.config import EnvOrLegacy
-from treadle.clients.config import SamplingConfig
+from treadle.clients.config import SamplingConfig, overlay
 from treadle.core.config import ConfigError, Location, Table, to_table, validate
 from treadle.core.plugins import require_importable
 from treadle.core.secrets import secrets_in
 from treadle.envs.config import EnvConfig, type_env
 from treadle.launch.config import RunConfig
 from treadle.orchestrator.older_spellings import modernise
-from treadle.orchestrator.source_config import SourceConfig, overlay
+from treadle.orchestrator.source_config import SourceConfig
 
 
 def resolve_run_config(table: Table) -> RunConfig:

@@ -61,3 +61,10 @@ class Policy(Config):
     """Set, the endpoint is an engine that takes token ids, and traces record them. Unset, it is a chat API."""
     seq_len: int | None = None
     """The most tokens in one branch."""
+
+
+def overlay(*layers: SamplingConfig) -> SamplingConfig:
+    """For each key, the last layer that sets it wins."""
+    settings = {key: value for layer in layers for key, value in layer if value is not None}
+    settings["extra_body"] = {key: value for layer in layers for key, value in layer.extra_body.items()}
+    return SamplingConfig(**settings)

@@ -17,6 +17,11 @@ class RunError(TreadleError):
     """The run cannot go on."""
 
 
+def describe(error: BaseException) -> str:
+    """Treadle's own messages stand alone. Any other needs its type."""
+    return str(error) if isinstance(error, TreadleError) else f"{type(error).__name__}: {error}"
+
+
 def require_extra(extra: str, module: str, purpose: str) -> None:
     """Fails with the install command unless `module` is installed. Imports nothing."""
     if find_spec(module) is None:

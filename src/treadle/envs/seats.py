@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from treadle.clients.base import Client
-from treadle.clients.config import ClientConfig, Policy, SamplingConfig
+from treadle.clients.config import ClientConfig, Policy, SamplingConfig, overlay
 from treadle.clients.errors import FatalModelError
 from treadle.clients.pool import ClientPool
 from treadle.core.config import flag_name
@@ -45,7 +45,7 @@ async def make_cast(config: EnvConfig, harnesses: dict[str, Harness], policy: Po
         client = _client_config(agent.client, policy)
         if is_policy:
             _refuse_untrainable_sampling(name, agent, policy)
-            own = policy.model_copy(update={"client": client, "sampling": _overlaid(policy.sampling, agent.sampling)})
+            own = policy.model_copy(update={"client": client, "sampling": overlay(policy.sampling, agent.sampling)})
         else:
             own = Policy(model=agent.model or policy.model, client=client, sampling=agent.sampling)
         trainable = is_policy and agent.trainable
@@ -58,11 +58,6 @@ def _client_config(own: ClientConfig, policy: Policy) -> ClientConfig:
     if own.base_url not in (None, policy.client.base_url):
         return own
     return policy.client.model_copy(update=own.model_dump(exclude_defaults=True))
-
-
-def _overlaid(base: SamplingConfig, own: SamplingConfig) -> SamplingConfig:
-    changes = own.model_dump(exclude_none=True) | {"extra_body": base.extra_body | own.extra_body}
-    return base.model_copy(update=changes)
 
 
 def _refuse_untrainable_sampling(name: str, agent: AgentConfig, policy: Policy) -> None:

@@ -31,7 +31,8 @@ from treadle.evals.gepa_config import GepaConfig
 from treadle.evals.gepa_trials import Trials
 from treadle.evals.tasks import loaded_tasks
 from treadle.monitor.directory import RunDirectory
-from treadle.monitor.records import JsonlWriter, Row, replacing
+from treadle.monitor.files import replacing
+from treadle.monitor.records import JsonlWriter, Row
 
 _USUAL_TRAIN, _USUAL_VAL = 100, 50
 

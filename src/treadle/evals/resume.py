@@ -17,7 +17,8 @@ from treadle.evals.config import EvalConfig
 from treadle.evals.plan import EvalPlan, Slots
 from treadle.evals.tasks import loaded_tasks
 from treadle.monitor.directory import RunDirectory
-from treadle.monitor.records import read_episodes, replacing
+from treadle.monitor.files import replacing
+from treadle.monitor.records import read_episodes
 
 # These change how episodes are run, or which are asked for, but not what one that is scored means.
 _MAY_CHANGE = (

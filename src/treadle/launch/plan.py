@@ -8,7 +8,7 @@ import msgspec
 from treadle.core.codec import from_stored_json
 from treadle.core.errors import UsageError
 from treadle.monitor.directory import RunDirectory
-from treadle.monitor.records import replacing
+from treadle.monitor.files import replacing
 
 PLAN_FORMAT = 1
 PLAN_FILE = "plan.json"

@@ -19,7 +19,8 @@ from treadle.core.config_files import dump_toml, is_resolved_config
 from treadle.core.errors import RunError, UsageError
 from treadle.core.secrets import redact_json
 from treadle.core.seeds import derive_seed
-from treadle.monitor.records import ROW_FORMAT, Row, replacing
+from treadle.monitor.files import replacing
+from treadle.monitor.records import ROW_FORMAT, Row
 
 OUTPUTS = Path("outputs")
 

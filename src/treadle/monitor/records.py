@@ -4,14 +4,14 @@ import logging
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from treadle.core.codec import from_json, from_stored_json, to_json
 from treadle.core.episode import EPISODE_FORMAT, Episode
-from treadle.core.errors import RunError, UsageError
+from treadle.core.errors import UsageError
 from treadle.core.secrets import redact_json
+from treadle.monitor.files import replacing, writing
 
 ROW_FORMAT = 1
 """The version of metrics rows and of the summary."""
@@ -33,7 +33,7 @@ class JsonlWriter:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with _writing(path):
+        with writing(path):
             self._file = path.open("ab", buffering=0)
         self.size = self._file.tell()
         """Bytes in the file, which is always the end of a line."""
@@ -41,7 +41,7 @@ class JsonlWriter:
     def append(self, record: Episode | Row) -> None:
         """A row gets its `format` here."""
         line = redact_json(to_json({"format": ROW_FORMAT, **record} if isinstance(record, dict) else record)) + b"\n"
-        with _writing(self.path):
+        with writing(self.path):
             written = 0
             while written < len(line):
                 written += self._file.write(line[written:])
@@ -49,7 +49,7 @@ class JsonlWriter:
 
     def flush(self) -> None:
         """Waits until the lines are on disk, so that they also outlive the machine."""
-        with _writing(self.path):
+        with writing(self.path):
             os.fsync(self._file.fileno())
 
     def close(self) -> None:
@@ -122,29 +122,6 @@ def cut_back(path: Path, size: int, aside: Path) -> None:
         with replacing(aside / path.name) as tail:
             shutil.copyfileobj(file, tail)
         file.truncate(size)
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is complete and on disk, and otherwise never does."""
-    partial = path.with_name(f".{path.name}.partial")
-    with _writing(path):
-        try:
-            with partial.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise RunError(f"cannot write {path}: {error.strerror}") from None
 
 
 def _lines_from(path: Path, offset: int) -> Iterator[Line]:

@@ -12,8 +12,10 @@ import msgspec
 
 from treadle.core.codec import from_json, to_json
 from treadle.core.errors import RunError, UsageError
+from treadle.monitor.activity import report_activity
 from treadle.monitor.directory import RunDirectory
-from treadle.monitor.records import cut_back, replacing
+from treadle.monitor.files import replacing
+from treadle.monitor.records import cut_back
 
 CHECKPOINT_FORMAT = 1
 _MANIFEST = "orchestrator.json"
@@ -116,6 +118,15 @@ async def write_checkpoint(
             shutil.rmtree(old.rename(partial))  # Renamed first, so that half a checkpoint never has a step's name.
     except OSError as error:
         raise RunError(f"cannot write {folder}: {error.strerror}") from None
+
+
+async def write_weights(run: RunDirectory, step: int, export: Callable[[Path], Awaitable[None]]) -> None:
+    """Does nothing if the step has its Hugging Face folder already."""
+    folder = run.weights_at(step)
+    if not folder.exists():
+        report_activity(run, "saving")
+        folder.parent.mkdir(exist_ok=True)
+        await export(folder)
 
 
 def _growing_files(run: RunDirectory) -> list[Path]:

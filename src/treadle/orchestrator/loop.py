@@ -9,12 +9,12 @@ from typing import Any, Self
 
 import msgspec
 
-from treadle.core.errors import RunError, TreadleError, UsageError
+from treadle.core.errors import RunError, UsageError, describe
 from treadle.monitor.activity import report_activity
 from treadle.monitor.directory import RunDirectory
 from treadle.monitor.records import Row
 from treadle.orchestrator.batch import Batch
-from treadle.orchestrator.checkpoints import read_manifest, write_checkpoint
+from treadle.orchestrator.checkpoints import read_manifest, write_checkpoint, write_weights
 from treadle.orchestrator.diagnosis import Diagnosis, ending
 from treadle.orchestrator.dispatch import Dispatcher
 from treadle.orchestrator.filters.config import FILTERS
@@ -46,8 +46,7 @@ async def orchestrate(setup: Setup, run: RunDirectory, checkpoint: Path | None) 
                 raise RunError(end.reason)
             outcome = {"status": "done", "stop_reason": end.reason}
     except Exception as error:
-        message = str(error) if isinstance(error, TreadleError) else f"{type(error).__name__}: {error}"
-        outcome = {"status": "failed", "failure": message}
+        outcome = {"status": "failed", "failure": describe(error)}
         raise
     finally:
         # Stopped while it waited for the others, as when the model cannot load, it leaves the directory free.
@@ -154,11 +153,8 @@ class Orchestrator:
         return interval is not None and self._totals.step % interval == 0
 
     async def _export(self) -> None:
-        folder = self._run.weights_at(self._totals.step)
-        if self._setup.saves and not folder.exists():
-            report_activity(self._run, "saving")
-            folder.parent.mkdir(exist_ok=True)
-            await self._setup.trainer.export(folder)
+        if self._setup.saves:
+            await write_weights(self._run, self._totals.step, self._setup.trainer.export)
 
     async def _save_checkpoint(self) -> None:
         report_activity(self._run, "saving")

@@ -9,14 +9,14 @@ from typing import Any, Self
 
 import msgspec
 
-from treadle.clients.config import SamplingConfig
+from treadle.clients.config import SamplingConfig, overlay
 from treadle.core.episode import Episode
 from treadle.core.errors import RunError, UsageError
 from treadle.core.messages import text_of
 from treadle.monitor.records import Row
 from treadle.orchestrator.metrics import SourceTally
 from treadle.orchestrator.setup import Setup
-from treadle.orchestrator.source_config import EvalSource, OnlineEvalConfig, overlay
+from treadle.orchestrator.source_config import EvalSource, OnlineEvalConfig
 from treadle.orchestrator.sources import Environment
 
 _NUM_EXAMPLES = 4

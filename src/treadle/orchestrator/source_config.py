@@ -146,13 +146,6 @@ class OnlineEvalConfig(_SplitConfig):
     """The environments to evaluate on."""
 
 
-def overlay(*layers: SamplingConfig) -> SamplingConfig:
-    """For each key, the last layer that sets it wins."""
-    settings = {key: value for layer in layers for key, value in layer if value is not None}
-    settings["extra_body"] = {key: value for layer in layers for key, value in layer.extra_body.items()}
-    return SamplingConfig(**settings)
-
-
 def _plugin_id(block: Any) -> str:
     named = block.get("id") if isinstance(block, dict) else block
     return id_of(named) if isinstance(named, str) or callable(named) else ""

@@ -4,7 +4,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from treadle.clients.config import Policy
+from treadle.clients.config import Policy, overlay
 from treadle.core.config import Table, to_table
 from treadle.core.episode import Episode, Split
 from treadle.core.errors import RunError, UsageError
@@ -15,7 +15,7 @@ from treadle.orchestrator.algorithms.config import ALGORITHMS
 from treadle.orchestrator.curriculum import Curriculum
 from treadle.orchestrator.ledger import Supply, Ticket
 from treadle.orchestrator.setup import Setup
-from treadle.orchestrator.source_config import TrainSource, overlay
+from treadle.orchestrator.source_config import TrainSource
 from treadle.serve.client import EnvClient
 
 

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import msgspec
 
-from treadle.core.errors import RunError, TreadleError, UsageError
+from treadle.core.errors import RunError, UsageError, describe
 from treadle.core.samples import TokenCounts
 from treadle.monitor.activity import report_activity
 from treadle.monitor.directory import RunDirectory
 from treadle.monitor.records import JsonlWriter, Row
-from treadle.orchestrator.checkpoints import read_manifest, write_checkpoint
+from treadle.orchestrator.checkpoints import read_manifest, write_checkpoint, write_weights
 from treadle.orchestrator.config import CheckpointConfig
 from treadle.orchestrator.trainer_client import TrainerClient
 from treadle.sft.dataset import Batch, Dataset
@@ -69,8 +69,7 @@ async def fine_tune(setup: Setup, run: RunDirectory, checkpoint: Path | None) ->
             await _Driver(setup, run, state, cleanup).train()
         outcome = {"status": "done", "stop_reason": "max_steps"}
     except Exception as error:
-        message = str(error) if isinstance(error, TreadleError) else f"{type(error).__name__}: {error}"
-        outcome = {"status": "failed", "failure": message}
+        outcome = {"status": "failed", "failure": describe(error)}
         raise
     finally:
         weights = run.weights_at(state.step)
@@ -145,11 +144,7 @@ class _Driver:
         return step == self._setup.max_steps or (interval is not None and step % interval == 0)
 
     async def _export(self) -> None:
-        folder = self._run.weights_at(self._state.step)
-        if not folder.exists():
-            report_activity(self._run, "saving")
-            folder.parent.mkdir(exist_ok=True)
-            await self._setup.trainer.export(folder)
+        await write_weights(self._run, self._state.step, self._setup.trainer.export)
 
     async def _save_checkpoint(self) -> None:
         report_activity(self._run, "saving")

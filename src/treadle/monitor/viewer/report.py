@@ -11,7 +11,8 @@ import msgspec
 import numpy as np
 
 from treadle.core.codec import to_json
-from treadle.monitor.records import Row, replacing
+from treadle.monitor.files import replacing
+from treadle.monitor.records import Row
 from treadle.monitor.viewer.comparison import Eval, compare, evals_of
 from treadle.monitor.viewer.pages import Query, conversations_page
 from treadle.monitor.viewer.runs import Runs, ViewedRun

@@ -107,7 +107,7 @@ class TeacherConfig(Config):
 class OPDConfig(AlgorithmConfig):
     type: str = "opd"
     teacher: TeacherConfig
-    """A frozen model with the student's vocabulary, served by `treadle inference`."""
+    """A frozen model with the student's vocabulary, served by `treadle inference` or by vLLM."""
 
 
 class OPSDConfig(AlgorithmConfig):
