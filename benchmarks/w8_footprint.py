@@ -29,7 +29,7 @@ def measure(settings: Settings) -> Iterator[Run]:
 
 
 def _size(folder: Path) -> dict[str, float]:
-    files = (path for path in (folder / "lib").rglob("*") if path.is_file())
+    files = (path for path in (folder / "lib").rglob("*") if path.is_file() and path.suffix != ".pyc")
     return {"packages": len(installed(folder)), "megabytes": sum(path.stat().st_size for path in files) / 1e6}
 
 
