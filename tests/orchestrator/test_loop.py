@@ -8,6 +8,8 @@ from collections import Counter, defaultdict
 import pytest
 
 from tests.support.stand_ins import PROMPT_TOKENS, REPLY_TOKENS, Bench, Engine, Env
+from treadle.clients.replica import ReplicaLost
+from treadle.clients.token_api import EngineInfo, Generation
 from treadle.core.errors import RunError, UsageError
 from treadle.monitor.records import read_rows
 
@@ -381,6 +383,34 @@ async def test_an_engine_with_the_wrong_weights_stops_the_run(bench, engine, tol
     with pytest.raises(RunError, match=told):
         await bench.train(Env(), 9, engine=engine(), logprob_check={"interval": 2})
     assert told in bench.summary["failure"]
+
+
+async def test_a_vllm_with_adapters_is_checked_by_a_sample_and_scores_no_prompt(bench):
+    class Vllm(MissesWeights):
+        async def info(self):
+            return EngineInfo(model="tiny", version=self.version, max_seq_len=64, backend="vllm")
+
+        async def score(self, token_ids, temperature=1.0):
+            raise AssertionError("this can crash the real one")
+
+        async def generate(self, request):
+            reply = request.prompt_ids
+            logprobs = (await super().score([*reply, *reply], request.temperature)).logprobs[len(reply) :]
+            return Generation(token_ids=reply, logprobs=logprobs, finish_reason="length", versions=(self.version,) * 2)
+
+    with pytest.raises(RunError, match="does not serve the trainer's weights of step 3"):
+        await bench.train(Env(), 9, engine=Vllm(), uses_lora=True, logprob_check={"interval": 1})
+
+
+async def test_a_check_that_reached_no_replica_reports_no_gap(bench):
+    class LostOnce(Engine):
+        async def score(self, token_ids, temperature=1.0):
+            if self.version == 2:
+                raise ReplicaLost("it died")
+            return await super().score(token_ids, temperature)
+
+    await bench.train(Env(), 3, engine=LostOnce(), logprob_check={"interval": 1})
+    assert [row["step"] for row in bench.rows("check/logprob_gap")] == [1, 3]
 
 
 async def test_noise_that_was_there_from_the_start_is_tolerated(bench):

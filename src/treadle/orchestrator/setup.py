@@ -21,6 +21,7 @@ class Setup:
     shares_weights: bool
     """The engine runs on the trainer's own weights, so none need to be sent."""
     export_tokens: bool
+    uses_lora: bool = False
     saves: bool = True
     """Whether checkpoints and weights are written."""
 

@@ -39,7 +39,8 @@ class WeightSync:
             await self._send(version)
         await self._require_version(version)
         if check := self._setup.config.logprob_check:
-            self._startup_gap = await self._worst_gap(check, version, check.startup_tolerance, "startup_tolerance")
+            gaps = await self._gaps(check, version, check.startup_tolerance, "startup_tolerance")
+            self._startup_gap = max(gaps, default=0.0)
 
     async def update(self, version: int) -> Row:
         try:
@@ -55,7 +56,8 @@ class WeightSync:
         has_newcomer = self._router is not None and self._router.revivals != self._checked_revivals
         if check and (version == 1 or version % check.interval == 0 or has_newcomer):
             limit = _NOISE_FACTOR * self._startup_gap + check.tolerance
-            row["check/logprob_gap"] = await self._worst_gap(check, version, limit, "tolerance")
+            if gaps := await self._gaps(check, version, limit, "tolerance"):
+                row["check/logprob_gap"] = max(gaps)
         return row
 
     def close(self) -> None:
@@ -80,18 +82,18 @@ class WeightSync:
         if (served := (await engine.info()).version) != version:
             raise RunError(f"the engine at {engine.url} serves the weights of step {served}, not of step {version}")
 
-    async def _worst_gap(self, check: LogprobCheckConfig, version: int, limit: float, setting: str) -> float:
-        """A replica that is lost meanwhile is checked at the first update after its return."""
+    async def _gaps(self, check: LogprobCheckConfig, version: int, limit: float, setting: str) -> list[float]:
+        """One for each replica. One that is lost meanwhile is checked at the first update after its return."""
         self._checked_revivals = self._router.revivals if self._router else 0
         engines = self._router.serving if self._router else [self._setup.engine]
         checks = (self._checked_gap(engine, check, version, limit, setting) for engine in engines)
-        gaps = [0.0]
+        gaps = []
         for outcome in await asyncio.gather(*checks, return_exceptions=True):
             if not isinstance(outcome, BaseException):
                 gaps.append(outcome)
             elif not isinstance(outcome, ReplicaLost):
                 raise outcome
-        return max(gaps)
+        return gaps
 
     async def _checked_gap(
         self, engine: TokenEngine | Replica, check: LogprobCheckConfig, version: int, limit: float, setting: str
@@ -116,9 +118,15 @@ class WeightSync:
         request = GenerateRequest(
             model=self._setup.model, prompt_ids=prompt, max_tokens=len(prompt), temperature=temperature, seed=version
         )
-        scored, reply = await asyncio.gather(self._scored_gap(engine, probe, 1.0, version), engine.generate(request))
-        tokens = np.concatenate([prompt, reply.token_ids])
-        return max(scored, await self._gap_to_trainer(tokens, temperature, reply.logprobs, reply.versions[0], version))
+        checks = [self._sampled_gap(engine, request, version)]
+        if not self._setup.uses_lora:  # With adapters on, vLLM can crash if it scores a prompt beside another request.
+            checks.append(self._scored_gap(engine, probe, 1.0, version))
+        return max(await asyncio.gather(*checks))
+
+    async def _sampled_gap(self, engine: TokenEngine | Replica, request: GenerateRequest, version: int) -> float:
+        reply = await engine.generate(request)
+        tokens = np.concatenate([request.prompt_ids, reply.token_ids])
+        return await self._gap_to_trainer(tokens, request.temperature, reply.logprobs, reply.versions[0], version)
 
     async def _scored_gap(self, engine: TokenEngine | Replica, probe: Ints, temperature: float, version: int) -> float:
         scores = await engine.score(probe, temperature)
