@@ -1,9 +1,13 @@
 import os
+import signal
 
 import pytest
 from filelock import FileLock
 
 import treadle as td
+
+# A shell's background job ignores SIGINT, and so would the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,7 @@ import os
 import sys
 import warnings
 from importlib import import_module
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from treadle.core.errors import TreadleError, UsageError
 
@@ -63,6 +63,8 @@ def _usage() -> str:
     return f"usage: treadle COMMAND [@ file.toml] [--flag value ...]\n\n{commands}\n\nEach command has --help."
 
 
-def _format_warning(message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: Any) -> str:
+def _format_warning(
+    message: Warning | str, category: type[Warning], filename: str, lineno: int, line: str | None = None
+) -> str:
     ours = category.__module__.startswith("treadle.")
     return f"warning: {message}\n" if ours else f"{filename}:{lineno}: {category.__name__}: {message}\n"

@@ -64,7 +64,8 @@ class PluginKind:
         base_config = import_object(self.base).Config
         if not (isinstance(plugin.Config, type) and issubclass(plugin.Config, base_config)):
             raise ValueError(f"{plugin.__name__}.Config must be a subclass of {base_config.__name__}")
-        return plugin.Config.model_validate(table)
+        config_class: type[Config] = plugin.Config
+        return config_class.model_validate(table)
 
     def _find(self, plugin_id: str, base: type) -> Any:
         if plugin_id.endswith(".py"):
