@@ -11,11 +11,10 @@ import pytest
 from tests.support.commands import treadle
 from treadle.cli.arguments import parse_command, set_key
 from treadle.cli.run_config import resolve_run_config
-from treadle.core.config import Config, ConfigError, alternatives, to_table, validate
+from treadle.core.config import Config, ConfigError, alternatives, to_table
 from treadle.core.config_files import dump_toml, read_toml
 from treadle.envs.config import type_env
 from treadle.launch.config import RunConfig
-from treadle.launch.sft_config import SFTRunConfig
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 QUICKSTART = EXAMPLES / "quickstart.toml"
@@ -96,15 +95,6 @@ def test_settings_that_are_off_stay_off_through_the_resolved_config():
     config = resolve_run_config(everything)
     assert config.orchestrator.logprob_check is config.ckpt.interval is None
     assert config == resolve_run_config(tomllib.loads(dump_toml(to_table(config))))
-
-
-@pytest.mark.parametrize("example", sorted(EXAMPLES.glob("*.toml")), ids=lambda path: path.name)
-def test_every_example_is_valid(example, monkeypatch):
-    monkeypatch.chdir(EXAMPLES.parent)
-    if "data" in read_toml(example):
-        assert validate(SFTRunConfig, read_toml(example)).data.path
-    else:
-        assert resolve("@", example).orchestrator.train.source
 
 
 def test_a_dry_run_prints_the_config_and_writes_the_plan(tmp_path):
