@@ -9,16 +9,17 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 import treadle as td
 from tests.support import vision
-from tests.support.training import run_table, source
+from tests.support.training import run_file, run_table, source
 from tests.support.vllm_behaviour import *  # noqa: F403
 from tests.support.vllm_behaviour import live, make_models
 from tests.support.vllm_images import check_images, check_low_detail_is_refused
 from tests.support.waiting import wait_until
-from treadle.core.processes import Child
+from treadle.core.processes import Child, treadle_command
 from treadle.inference.config import InferenceConfig
 from treadle.inference.vllm_command import vllm_command, vllm_environment
 
@@ -110,3 +111,35 @@ def test_the_tied_smollm2_trains_with_matching_logprobs_after_each_update(tmp_pa
     assert all(row["trainer/grad_norm"] > 0 for row in rows)
     assert max(row["check/logprob_gap"] for row in rows) < 1e-3
     assert max(row["trainer/mismatch_kl"] for row in rows) < 1e-6
+
+
+def test_a_lora_run_goes_on_when_one_of_two_replicas_dies(models, tmp_path):
+    config = run_file(
+        tmp_path,
+        models.tied,
+        [source("Letters", slow_every=1)],
+        max_steps=6,
+        orchestrator={"logprob_check": {"interval": 1}},
+        trainer={"model": {"lora": {"rank": 4}}},
+        inference={"backend": "vllm", "vllm": SMALL, "vllm_python": PYTHON},
+        deployment={"num_train_gpus": 1, "num_infer_gpus": 2},
+    )
+    folder, log = tmp_path / "run", tmp_path / "launcher.log"
+    command = treadle_command("rl", "@", str(config), "--model.device", "cpu", "-o", str(folder))
+    with log.open("wb") as output:
+        launcher = Child(command, output=output, env=ON_A_SMALL_CPU | {"VLLM_API_KEY": "for-another-server"})
+    try:
+        wait_until(lambda: launcher.poll() is not None or "step 2/6" in log.read_text(), 900)
+        assert launcher.poll() is None, log.read_text()
+        ours = psutil.Process(launcher.pid).children(recursive=True)
+        next(process for process in ours if process.name().startswith("VLLM::Engine")).kill()
+        wait_until(lambda: launcher.poll() is not None, 300)
+    finally:
+        launcher.stop(5)
+    assert launcher.poll() == 0, log.read_text()
+    run = td.load_run(folder)
+    assert (run.summary["errors"], [row["step"] for row in run.metrics]) == (0, [1, 2, 3, 4, 5, 6])
+    assert {row["inference/replicas"] for row in run.metrics} == {1, 2}
+    assert all(row["trainer/grad_norm"] > 0 for row in run.metrics)
+    assert max(row["check/logprob_gap"] for row in run.metrics) < 1e-4
+    assert max(row["trainer/mismatch_kl"] for row in run.metrics) < 1e-6
