@@ -45,6 +45,10 @@ class ConfigError(UsageError):
         lines = [f"{flag_name(location)}: {problem}" if location else problem for location, problem in self.problems]
         super().__init__(lines[0] if len(lines) == 1 else "\n  ".join([f"{len(lines)} errors in the config:", *lines]))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """So that it can cross a process pool."""
+        return type(self), (self.problems,)
+
 
 class Config(BaseModel):
     """A field's docstring is its `--help` text."""
