@@ -78,6 +78,7 @@ def test_resuming_an_earlier_step_repeats_the_run_and_uses_nothing_later(trained
     assert [path.name for path in (folder / "weights").iterdir()] == ["step_6"]
     assert len(list(folder.glob("set-aside/*/checkpoints/*"))) == 2
     assert all(text in done.stderr for text in ("step 5/6", "Before", "After"))
+    assert "Resuming from the checkpoint of step 4. What came later is now in set-aside/" in done.stderr
 
 
 def test_a_run_in_which_every_episode_fails_stops_and_shows_the_error(tiny_llama, tmp_path):

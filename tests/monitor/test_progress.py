@@ -1,4 +1,6 @@
 import re
+from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 from rich.console import Console
@@ -81,3 +83,44 @@ def test_markup_and_escapes_stay_text(show, terminal):
     shown = show(rl_rows(HOSTILE), terminal=terminal)
     assert "\x1b]" not in shown
     assert shown.count("[red]x[/red] \\x1b]0;title") == shown.count("title") >= 5
+
+
+def test_without_a_terminal_a_long_silence_gets_ever_rarer_lines(tmp_path, capsys, monkeypatch):
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setenv("TTY_COMPATIBLE", "0")
+    monkeypatch.setattr("treadle.monitor.progress.time", SimpleNamespace(monotonic=lambda: clock.now))
+    run = RunDirectory(tmp_path)
+    run.logs.mkdir()
+    report_activity(run, "saving")  # Left by the attempt before a resume.
+    with Progress(run, 10) as progress, JsonlWriter(run.metrics) as metrics:
+        for clock.now in range(150):
+            if clock.now == 100:
+                metrics.append({"step": 1, **STEP})
+                report_activity(run, "trainer")
+            progress.update()
+    assert [line for line in capsys.readouterr().err.splitlines() if line.startswith("still")] == [
+        "still starting after 30.0s",
+        "still starting after 1m00s",
+        "still waiting for the trainer after 30.0s",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("saved", "told"),
+    [
+        ([], "after step 12. A resume goes back to step 0, as there is no checkpoint"),
+        ([5, 10], "after step 12. A resume goes back to the checkpoint of step 10"),
+        ([12], "Stopped."),
+    ],
+)
+def test_a_stop_says_which_steps_a_resume_repeats(tmp_path, capsys, saved, told):
+    run = RunDirectory(tmp_path)
+    for step in saved:
+        run.checkpoint(step).mkdir(parents=True)
+    with suppress(KeyboardInterrupt), Progress(run, 20) as progress, JsonlWriter(run.metrics) as metrics:
+        metrics.append({"step": 12, **STEP})
+        progress.update()
+        raise KeyboardInterrupt
+    *_, stop, advice = capsys.readouterr().err.splitlines()
+    assert told in stop
+    assert advice == f"Continue with: treadle rl --resume {tmp_path}"

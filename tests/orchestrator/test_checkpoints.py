@@ -46,9 +46,9 @@ async def test_a_checkpoint_that_breaks_off_is_never_found_and_costs_no_other(ru
 
 async def test_rewinding_twice_sets_aside_once(run):
     await save(run, 1, 2)
-    for _ in range(2):
-        rewind(run, run.checkpoint(1))
+    folders = [rewind(run, run.checkpoint(1)) for _ in range(2)]
     (aside,) = run.set_aside.iterdir()
+    assert folders == [aside, None]
     assert (run.metrics.read_text(), (aside / "metrics.jsonl").read_text()) == ("1\n", "2\n")
 
 

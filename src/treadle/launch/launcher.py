@@ -134,7 +134,10 @@ def _go_back(config: TrainingConfig, run: RunDirectory, resume_step: int | None)
         raise UsageError(f"--max-steps is {config.max_steps}, but the checkpoint is of step {step}; see --resume-step")
     if step and config.model.name != (trained := stored.get("model", {}).get("name")):
         raise UsageError(f"--model.name: this run trains {trained}; start a new run for another model")
-    rewind(run, checkpoint)
+    aside = rewind(run, checkpoint)
+    if step or aside:  # A Slurm job's first start is also a resume, of a run that has done nothing.
+        start = f"Resuming from the checkpoint of step {step}." if step else "Starting again from step 0."
+        _say(f"{start} What came later is now in {aside.relative_to(run.path)}." if aside else start)
 
 
 def _run_here(config: TrainingConfig, layout: Layout, run: RunDirectory, shown: RunDirectory) -> None:

@@ -33,6 +33,10 @@ def headline_values(row: Row) -> dict[tuple[str, str], float | None]:
     return found
 
 
+def describe_activity(activity: str) -> str:
+    return _WAITS.get(activity, f"waiting for the {one_line(activity, 20)}")
+
+
 class Board:
     def __init__(self, title: str, max_steps: int) -> None:
         self.activity: str | None = "start-up"
@@ -77,7 +81,7 @@ class Board:
         if self._step_seconds:
             each = fmean(self._step_seconds)
             words += [f"{duration(each)} a step", f"{duration(each * (self._max_steps - self._latest['step']))} left"]
-        return ", ".join([*words, _WAITS.get(self.activity, f"waiting for the {one_line(self.activity, 20)}")])
+        return ", ".join([*words, describe_activity(self.activity)])
 
     def _curves(self, width: int) -> Table:
         """On a narrow terminal a trend loses its oldest points. Rich would cut off the newest."""

@@ -53,6 +53,13 @@ class RunDirectory:
     def weights_at(self, step: int) -> Path:
         return self.weights / f"step_{step}"
 
+    def saved_checkpoints(self) -> dict[int, Path]:
+        """By step, oldest first."""
+        return _by_step(self.checkpoints)
+
+    def saved_weights(self) -> dict[int, Path]:
+        return _by_step(self.weights)
+
     @classmethod
     def create(cls, path: Path | None, label: str) -> Self:
         """The directory of a new run: `path`, or else a fresh one under `outputs/` with `label` in its name."""
@@ -164,6 +171,11 @@ def file_name(name: str) -> str:
     """Safe as one part of a path. A name that had to change gets a hash, so that different names stay different."""
     safe = re.sub(r"[^A-Za-z0-9_+.-]+", "-", name)[-80:].strip(".-")
     return name if safe == name else f"{safe or 'env'}-{derive_seed(name) % 16**6:06x}"
+
+
+def _by_step(parent: Path) -> dict[int, Path]:
+    folders = [folder for folder in parent.glob("step_*") if re.fullmatch(r"step_[0-9]+", folder.name)]
+    return dict(sorted((int(folder.name.removeprefix("step_")), folder) for folder in folders))
 
 
 def _fresh_folder(parent: Path, name: str) -> Path:

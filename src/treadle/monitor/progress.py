@@ -11,12 +11,14 @@ from rich.text import Text
 
 from treadle.core.errors import RunError
 from treadle.monitor.activity import read_activity, report_activity
-from treadle.monitor.board import Board, headline_values
+from treadle.monitor.board import Board, describe_activity, headline_values
 from treadle.monitor.directory import RunDirectory
 from treadle.monitor.records import Row, RowFollower, read_rows
 from treadle.monitor.text import duration, one_line, printable
 
 _REDRAW_SECONDS = 0.5
+_QUIET_SECONDS = 30
+"""Without the panel, a silence this long gets a line. So does each doubling of it, which keeps a log short."""
 
 
 class Progress:
@@ -28,13 +30,15 @@ class Progress:
         self._board = Board(str(run.path), max_steps)
         self._live = Live(self._board, console=self._console, auto_refresh=False, redirect_stdout=False)
         self._drawn = 0.0
+        self._step = 0
+        self._last_news, self._patience = time.monotonic(), _QUIET_SECONDS
 
     def __enter__(self) -> Self:
         self._say(f"Run directory: {self._run.path}")
+        report_activity(self._run, "start-up")  # A resumed run's file says what it last did before it stopped.
         if self._console.is_terminal:
             for row in read_rows(self._run.metrics):
                 self._board.add(row)
-            report_activity(self._run, "start-up")  # A resumed run's file says what it last did before it stopped.
             self._live.start()
         return self
 
@@ -42,12 +46,15 @@ class Progress:
         self._board.activity = None
         self._live.stop()
         if error_type in (KeyboardInterrupt, SystemExit, RunError):
-            self._say(f"Stopped. Continue with: treadle {self._command} --resume {shlex.quote(str(self._run.path))}")
+            self._say(self._stop_line())
+            self._say(f"Continue with: treadle {self._command} --resume {shlex.quote(str(self._run.path))}")
 
     def update(self) -> None:
         for row in self._rows.new_rows():
             self._board.add(row)
+            self._last_news, self._patience = time.monotonic(), _QUIET_SECONDS
             if "time/step" in row:
+                self._step = row["step"]
                 self._say(self._step_line(row))
             for (kind, name), value in headline_values(row).items():
                 if kind == "eval":
@@ -55,7 +62,9 @@ class Progress:
             self._warn(row)
         for row in self._monitor_warnings.new_rows():
             self._warn(row)
-        if self._live.is_started and time.monotonic() - self._drawn > _REDRAW_SECONDS:
+        if not self._live.is_started:
+            self._break_silence()
+        elif time.monotonic() - self._drawn > _REDRAW_SECONDS:
             self._board.activity = read_activity(self._run) or self._board.activity
             self._live.refresh()
             self._drawn = time.monotonic()
@@ -69,6 +78,19 @@ class Progress:
         if summary.get("stop_reason", "max_steps") != "max_steps":
             self._say(f"Ended at step {summary['step']}: {summary['stop_reason']}")
         self._say(f"Done. Weights: {self._run.weights_at(summary['step'])}")
+
+    def _break_silence(self) -> None:
+        quiet = time.monotonic() - self._last_news
+        if quiet >= self._patience:
+            self._patience = 2 * quiet
+            self._say(f"still {describe_activity(read_activity(self._run) or 'start-up')} after {duration(quiet)}")
+
+    def _stop_line(self) -> str:
+        saved = max(self._run.saved_checkpoints(), default=0)
+        if saved >= self._step:
+            return "Stopped."
+        start = f"the checkpoint of step {saved}" if saved else "step 0, as there is no checkpoint yet"
+        return f"Stopped after step {self._step}. A resume goes back to {start} (see --ckpt.interval)."
 
     def _step_line(self, row: Row) -> str:
         if "reward/mean" not in row:

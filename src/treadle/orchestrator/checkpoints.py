@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import re
 import shutil
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -34,7 +33,7 @@ class Manifest(msgspec.Struct, kw_only=True):
 
 def find_checkpoint(run: RunDirectory, step: int | None) -> Path | None:
     """The checkpoint of `step`, or else the newest. None means that the run starts again from step 0."""
-    saved = _by_step(run.checkpoints)
+    saved = run.saved_checkpoints()
     if step is None:
         step = max(saved, default=0)
     if step and step not in saved:
@@ -58,8 +57,11 @@ def read_manifest(checkpoint: Path | None) -> Manifest:
         raise UsageError(f"cannot resume from {path}: {error}. Choose another step with --resume-step") from None
 
 
-def rewind(run: RunDirectory, checkpoint: Path | None) -> None:
-    """Moves aside all that the run wrote after `checkpoint`. Only half-written folders are deleted. Safe to repeat."""
+def rewind(run: RunDirectory, checkpoint: Path | None) -> Path | None:
+    """Moves aside all that the run wrote after `checkpoint`, and returns where to, or None if there was nothing.
+
+    Only half-written folders are deleted. Safe to repeat.
+    """
     manifest = read_manifest(checkpoint)
     sizes = {path: manifest.sizes.get(path.name, 0) for path in _growing_files(run)}
     for path, size in sizes.items():
@@ -67,8 +69,8 @@ def rewind(run: RunDirectory, checkpoint: Path | None) -> None:
             raise UsageError(f"{path} has lost lines that step {manifest.step} had written; restore it to resume")
     later = [
         folder
-        for parent in (run.checkpoints, run.weights)
-        for step, folder in _by_step(parent).items()
+        for saved in (run.saved_checkpoints(), run.saved_weights())
+        for step, folder in saved.items()
         if step > manifest.step
     ]
     # First, since on a full disk they hold the room that the rest needs.
@@ -84,10 +86,12 @@ def rewind(run: RunDirectory, checkpoint: Path | None) -> None:
         cut_back(path, size, aside)
     if not any(aside.iterdir()):
         aside.rmdir()
-    elif run.config.exists():
+        return None
+    if run.config.exists():
         # A resume replaces it before the env servers can show a changed taskset.
         with replacing(aside / run.config.name) as copy:
             copy.write(run.config.read_bytes())
+    return aside
 
 
 async def write_checkpoint(
@@ -114,7 +118,7 @@ async def write_checkpoint(
             await asyncio.to_thread(_sync, path)
         partial.rename(folder)
         _sync(run.checkpoints)
-        for old in list(_by_step(run.checkpoints).values())[:-keep_last] if keep_last else []:
+        for old in list(run.saved_checkpoints().values())[:-keep_last] if keep_last else []:
             shutil.rmtree(old.rename(partial))  # Renamed first, so that half a checkpoint never has a step's name.
     except OSError as error:
         raise RunError(f"cannot write {folder}: {error.strerror}") from None
@@ -131,11 +135,6 @@ async def write_weights(run: RunDirectory, step: int, export: Callable[[Path], A
 
 def _growing_files(run: RunDirectory) -> list[Path]:
     return [run.traces, run.metrics, run.tokens]
-
-
-def _by_step(parent: Path) -> dict[int, Path]:
-    folders = [folder for folder in parent.glob("step_*") if re.fullmatch(r"step_[0-9]+", folder.name)]
-    return dict(sorted((int(folder.name.removeprefix("step_")), folder) for folder in folders))
 
 
 def _sync(path: Path) -> None:
