@@ -16,6 +16,7 @@ from aiohttp.typedefs import Handler, Middleware
 
 from treadle.clients import token_api
 from treadle.clients.token_api import GenerateRequest, ScoreRequest, WeightsUpdate
+from treadle.core.access import shared_token
 from treadle.core.codec import from_wire, to_wire
 from treadle.core.errors import TreadleError, UsageError
 from treadle.core.limits import MAX_REQUEST_BYTES, MIB
@@ -68,7 +69,7 @@ async def serve_routes(
 
 def required_token(host: str) -> str | None:
     """The bearer token that an engine on `host` demands. Only one on loopback may go without."""
-    token = os.environ.get("TREADLE_TOKEN") or None
+    token = shared_token() or None
     if token is None and not is_loopback(host):
         raise UsageError(
             f"--inference.host {host} lets other machines use the engine and replace its weights. "

@@ -3,7 +3,6 @@
 import asyncio
 import hmac
 import logging
-import os
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, nullcontext
@@ -15,6 +14,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from treadle.core.access import shared_token
 from treadle.core.codec import from_wire, to_wire
 from treadle.core.errors import TreadleError, UsageError
 from treadle.inference.server import is_loopback
@@ -29,7 +29,7 @@ _Routes = dict[str, tuple[Any, Callable[[Any], object]]]
 
 
 def check_host(host: str) -> None:
-    if not (is_loopback(host) or os.environ.get("TREADLE_TOKEN")):
+    if not (is_loopback(host) or shared_token()):
         raise UsageError(
             f"a trainer on --host {host} lets other machines train the model and write files. "
             "Set TREADLE_TOKEN to a secret, for the trainer and for the orchestrator"
@@ -103,7 +103,7 @@ def _handler(request_type: Any, work: Callable[[Any], object], thread: ThreadPoo
 
 @web.middleware
 async def _admit(request: web.Request, handler: Handler) -> web.StreamResponse:
-    token = os.environ.get("TREADLE_TOKEN")
+    token = shared_token()
     given = request.headers.get("Authorization", "").encode(errors="replace")
     if token and not hmac.compare_digest(given, f"Bearer {token}".encode(errors="replace")):
         return web.Response(status=401, text="TREADLE_TOKEN is missing or is not the trainer's")
