@@ -35,7 +35,8 @@ class Scenario:
         draw = random.Random(seed)
         moments = [*MOMENTS, "checkpoint"] if victim in ("engine", "replica") else [*MOMENTS[:-1], "checkpoint"]
         moment = moment or draw.choice(moments)
-        return cls(seed, victim, fault, moment, draw.randint(1, 5), draw.random(), *draw.choices([True, False], k=2))
+        is_hasty = seed // len(DECK) % 2 == 1
+        return cls(seed, victim, fault, moment, draw.randint(1, 5), draw.random(), draw.random() < 0.5, is_hasty)
 
     def __str__(self):
         return f"seed {self.seed}: {self.fault} {self.victim} in {self.moment}"
