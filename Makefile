@@ -7,6 +7,7 @@ install: .venv/.installed-dev
 
 .venv/.installed-%: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	@echo "Installing into .venv. The first time, torch makes this take a few minutes with no output."
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$*]'
 	touch $@
 

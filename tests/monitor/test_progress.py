@@ -53,6 +53,7 @@ def test_without_a_terminal_there_are_plain_lines(show):
         "eval at step 1: loss 0.250",
     ]
     assert "\x1b" not in shown
+    assert shown.splitlines()[-1].startswith("Browse the run with: treadle view /")
 
 
 @pytest.mark.parametrize("terminal", [True, False])

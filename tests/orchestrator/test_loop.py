@@ -154,6 +154,7 @@ async def test_a_reward_that_never_varies_fails_the_run_and_keeps_its_weights(be
     assert bench.run.weights_at(10).is_dir()
     assert len(bench.warnings) == 1
     assert "tied" in bench.warnings[0]
+    assert "already solved or still too hard" in bench.warnings[0]
 
 
 async def test_a_run_that_has_learnt_ends_well_on_ties(bench):

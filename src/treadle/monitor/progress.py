@@ -17,7 +17,7 @@ from treadle.monitor.records import Row, RowFollower, read_rows
 from treadle.monitor.text import duration, one_line, printable
 
 _REDRAW_SECONDS = 0.5
-_QUIET_SECONDS = 30
+_QUIET_SECONDS = 30.0
 """Without the panel, a silence this long gets a line. So does each doubling of it, which keeps a log short."""
 
 
@@ -78,6 +78,7 @@ class Progress:
         if summary.get("stop_reason", "max_steps") != "max_steps":
             self._say(f"Ended at step {summary['step']}: {summary['stop_reason']}")
         self._say(f"Done. Weights: {self._run.weights_at(summary['step'])}")
+        self._say(f"Browse the run with: treadle view {shlex.quote(str(self._run.path))}")
 
     def _break_silence(self) -> None:
         quiet = time.monotonic() - self._last_news

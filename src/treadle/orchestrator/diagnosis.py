@@ -84,4 +84,5 @@ def _why_empty(episodes: list[Episode]) -> str:
     if others or not all(episode.filters for episode in episodes if episode.status == "filtered"):
         return f"no episode carried any loss after the algorithm and the filters ({', '.join(others) or 'none fired'})"
     reward = SourceTally(episodes).mean("reward") or 0
-    return f"rewards were tied within every group (mean {reward:.3g}), so every advantage was 0"
+    ties = f"rewards were tied within every group (mean {reward:.3g}), so every advantage was 0"
+    return f"{ties}, as happens when tasks are already solved or still too hard"

@@ -18,7 +18,7 @@ export async function episodesView({ route, runs, get }) {
         runs.map((each) => each.name),
         run,
       ),
-    field("Text", "text", { type: "search", placeholder: "in messages and errors" }),
+    field("Text", "text", { type: "search", placeholder: "messages, errors" }),
     anyOf("Source", "source", page.sources),
     anyOf("Split", "split", ["train", "eval"]),
     anyOf("Status", "status", STATUS_NAMES),
