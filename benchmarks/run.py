@@ -32,6 +32,7 @@ WORKLOADS = {
     "w7": w7_uneven_latency.WORKLOAD,
     "w8": w8_footprint.WORKLOAD,
 }
+TRL_MICRO_BATCHES = {"w1": 32, "w2": 2, "w3": 8}
 
 
 def main() -> None:
@@ -86,7 +87,7 @@ def settings_for(name: str, options: argparse.Namespace) -> Settings:
         repeats=chosen(options.repeats, workload.repeats),
         steps=workload.steps and chosen(options.steps, workload.steps),
         tasks=options.tasks,
-        trl_micro_batch=chosen(options.trl_micro_batch, 8),
+        trl_micro_batch=chosen(options.trl_micro_batch, TRL_MICRO_BATCHES.get(name, 1)),
         vllm_compile=options.vllm_compile,
     )
 
@@ -101,7 +102,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("workloads", nargs="*", type=workload_name, help="w1 to w8 (default: all)")
     parser.add_argument("--repeats", **by_workload, help="runs of each side, each with its own seed")
     parser.add_argument("--steps", **by_workload, help="training steps in a run of W1, W2, W3 or W7")
-    parser.add_argument("--trl-micro-batch", **by_workload, help="episodes in one of TRL's passes (default: 8)")
+    parser.add_argument("--trl-micro-batch", **by_workload, help="episodes in one of TRL's passes")
     parser.add_argument("--vllm-compile", action="store_true", help="let vLLM compile the model, which takes minutes")
     parser.add_argument("--tasks", type=positive, default=5000, help="in a run of W6 (default: %(default)s)")
     parser.add_argument("--model", default=MODEL, help="for W1 to W5 (default: %(default)s)")
