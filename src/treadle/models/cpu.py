@@ -4,14 +4,17 @@ import ctypes
 import mmap
 import os
 import platform
+import resource
 from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 
 # From malloc.h and omp.h.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _OMP_PAUSE_SOFT = 1
 _HUGE_PAGE_BYTES = 8 << 30
 """How much of the heap asks for huge pages. It is address space only, until it is used."""
+_OVERCOMMIT_MODE, _NEVER_OVERCOMMIT = Path("/proc/sys/vm/overcommit_memory"), "2"
 
 
 def tune_heap() -> None:
@@ -26,10 +29,24 @@ def tune_heap() -> None:
     libc.mallopt(_M_ARENA_MAX, 1)  # So that the engine's thread and the trainer's reuse each other's memory.
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    if _is_address_space_limited():
+        return
     libc.valloc.restype, size = ctypes.c_void_p, ctypes.c_size_t(_HUGE_PAGE_BYTES)
     if start := ctypes.c_void_p(libc.valloc(size)):
         libc.madvise(start, size, mmap.MADV_HUGEPAGE)
         libc.free(start)
+
+
+def _is_address_space_limited() -> bool:
+    """If so, a large unused heap would leave too little for mapped weights, libraries and threads' stacks."""
+    if any(
+        resource.getrlimit(kind)[0] != resource.RLIM_INFINITY for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)
+    ):
+        return True
+    try:
+        return _OVERCOMMIT_MODE.read_text().strip() == _NEVER_OVERCOMMIT
+    except OSError:
+        return False
 
 
 def dismiss_worker_threads() -> None:
