@@ -103,6 +103,14 @@ async def test_an_on_policy_run_repeats_whatever_the_timing_and_across_a_resume(
     assert whole.summary["ledger"]["in_flight"] == 0
 
 
+async def test_a_curriculum_on_an_endless_taskset_is_left_out_with_a_warning(bench, caplog):
+    await bench.train({"train/finite": Env(), "train/endless": Env(None)}, 1, curriculum={"easy_threshold": 0.5})
+    [warning] = [message for message in caplog.messages if "curriculum" in message]
+    assert "'endless' runs without its curriculum" in warning
+    [row] = read_rows(bench.run.path / "metrics.jsonl")
+    assert [name for name in row if name.endswith("easy_tasks")] == ["train/finite/curriculum/easy_tasks"]
+
+
 async def test_sources_mix_by_ratio_with_their_own_settings(bench):
     own = {"ratio": 2, "group_size": 2, "sampling": {"temperature": 0.5}, "algo": "max_rl"}
     reward = lambda request, slot: slot % 2  # noqa: E731

@@ -1,5 +1,6 @@
 """Sources whose servers are up: what a group is asked of, and for training, what grades it."""
 
+import logging
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -17,6 +18,8 @@ from treadle.orchestrator.ledger import Supply, Ticket
 from treadle.orchestrator.setup import Setup
 from treadle.orchestrator.source_config import TrainSource
 from treadle.serve.client import EnvClient
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -76,8 +79,10 @@ class Source:
         await algorithm.start(AlgorithmContext(setup.model, config.renderer, setup.seq_len, setup.engine, agents))
         environment = replace(environment, policy=to_table(algorithm.sampling_policy(policy)))
 
-        # An endless taskset never repeats a task, so a curriculum would only collect indices without end.
-        curriculum_config = environment.info.num_tasks and (source.curriculum or config.curriculum)
+        curriculum_config = source.curriculum or config.curriculum
+        if curriculum_config and environment.info.num_tasks is None:
+            logger.warning("The source %r runs without its curriculum: an endless taskset never repeats a task", name)
+            curriculum_config = None
         curriculum = Curriculum(curriculum_config, environment.seed) if curriculum_config else None
         supply = Supply(
             name=name,
