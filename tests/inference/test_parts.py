@@ -3,9 +3,12 @@ import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
+from tests.support.models import tiny_model_folder
 from treadle.inference.layout import Chain, arrange
-from treadle.inference.linear import PRODUCTS
+from treadle.inference.linear import PRODUCTS, with_tuned_products
 from treadle.inference.sampling import Distribution, sample
+from treadle.models.config import ModelConfig
+from treadle.models.loading import load_model
 
 
 def reference_logprobs(logits, distribution):
@@ -44,6 +47,18 @@ def test_every_form_of_the_matrix_product_agrees(product, count):
     generator = torch.Generator().manual_seed(0)
     rows, weight = torch.randn(count, 20, generator=generator), torch.randn(96, 20, generator=generator)
     torch.testing.assert_close(product(rows, weight), rows @ weight.T)
+
+
+@pytest.mark.parametrize("settings", [{"mlp_bias": True}, {"model_type": "phi3"}], ids=["biased", "fused gate"])
+def test_a_model_computes_the_same_whichever_product_wins(tmp_path, monkeypatch, settings):
+    plain = load_model(ModelConfig(name=str(tiny_model_folder(tmp_path, **settings)), device="cpu"))
+    for product in PRODUCTS:
+        monkeypatch.setattr("treadle.inference.linear.PRODUCTS", [product])
+        tuned = with_tuned_products(plain)
+        for count in (1, 5, 16, 21):
+            ids = torch.arange(count)
+            got, expected = (model.hidden_states(ids, ids, None) for model in (tuned, plain))
+            torch.testing.assert_close(got, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("seed", range(20))
