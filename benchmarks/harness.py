@@ -1,6 +1,7 @@
 """Runs the sides of a benchmark: peers in their own environments, and every command under watch."""
 
 import json
+import mmap
 import subprocess
 import sys
 import tempfile
@@ -11,7 +12,6 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
@@ -101,10 +101,11 @@ def _pip(folder: Path, *arguments: object) -> None:
 
 
 def _resident_bytes(pid: int) -> int:
+    """Follows Linux's lists of children, since a scan of all processes would take time from what is measured."""
     total = 0
-    with suppress(psutil.Error):
-        root = psutil.Process(pid)
-        for process in [root, *root.children(recursive=True)]:
-            with suppress(psutil.Error):  # It may end at any moment.
-                total += process.memory_info().rss
+    with suppress(OSError):  # It may end at any moment.
+        total += int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * mmap.PAGESIZE
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            with suppress(OSError):
+                total += sum(_resident_bytes(int(child)) for child in (thread / "children").read_text().split())
     return total

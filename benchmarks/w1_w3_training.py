@@ -25,6 +25,8 @@ class Training:
     episodes: int
     new_tokens: int
     lr: float
+    trl_shares_prompts: bool = False
+    """By continuous batching, which reads a prompt once but decodes more slowly."""
 
 
 def measure(training: Training, settings: Settings) -> Iterator[Run]:
@@ -123,7 +125,7 @@ def _workload(training: Training, compare, steps: int) -> Workload:
 WORKLOADS = {
     "w1": _workload(Training("reverse-words", "similarity", 32, 12, 2e-5), compare_whole_runs, steps=40),
     "w2": _workload(
-        Training(own_taskset("LongPrompts"), "text_hash", 16, 16, 1e-6),
+        Training(own_taskset("LongPrompts"), "text_hash", 16, 16, 1e-6, trl_shares_prompts=True),
         partial(compare_steps, "Long prompts, a step", 8),
         steps=2,
     ),

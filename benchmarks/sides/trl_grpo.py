@@ -74,6 +74,8 @@ def make_config(job: SimpleNamespace, output_dir: str) -> GRPOConfig:
         bf16=False,
         activation_checkpointing=False,
         generation_kwargs={"use_cache": True},
+        use_transformers_continuous_batching=job.trl_shares_prompts,
+        transformers_continuous_batching_config={"page_size": 16, "num_blocks": 512, "max_batch_tokens": 512},
         pad_to_multiple_of=None,
         optim="adamw_torch_fused",
         dataloader_pin_memory=False,
