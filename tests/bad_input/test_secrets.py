@@ -13,6 +13,7 @@ from tests.support.commands import treadle
 from tests.support.envs import in_order, play_trace
 from tests.support.scripted import error_response, scripted_server_thread, tool_call
 from treadle.cli import evaluate, rl
+from treadle.core import secrets
 from treadle.core.config import validate
 from treadle.core.config_files import dump_toml
 from treadle.core.secrets import learn_secrets, redact
@@ -122,3 +123,27 @@ def test_ordinary_values_are_not_taken_for_keys(monkeypatch):
     taskset = {"id": "reverse-words", "system_prompt_override": prompt}
     config = validate(EvalConfig, {"model": "m", "client": client, "env": {"taskset": taskset}})
     assert redact(config.env.taskset.system_prompt_override) == prompt
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "is_secret"),
+    [
+        ("PROMPT_KEY", "problem_statement", False),
+        ("MODEL_KEY", "Qwen/Qwen3-0.6B-Base", False),
+        ("ANSWER_TOKEN", "[FINAL_ANSWER_START]", False),
+        ("HUB_TOKEN", "hf_qWkzLmNbVcXrTyUiOpAsDfGh", True),
+        ("MAPS_KEY", "3f2b8c1e-9d4a-4e7b-a1c5-6f0e2d9b7a43", True),
+        ("MAPS_KEY", "qwkzlmnbvcxrtyuiopasdfgh", True),
+        ("MAPS_API_KEY", "plain-words-for-the-maps", True),
+        ("TREADLE_TOKEN", "plain-words-for-the-run", True),
+    ],
+)
+def test_words_under_a_doubtful_name_stay_and_a_replacement_is_logged_once(monkeypatch, caplog, name, value, is_secret):
+    monkeypatch.setattr(secrets, "_variable_of", {})
+    monkeypatch.setattr(secrets, "_warned_of", set())
+    monkeypatch.setenv(name, value)
+    learn_secrets()
+    shown = "[key]" if is_secret else value
+    assert secrets.redact_data(f"see {value}") == f"see {shown}"
+    assert json.loads(secrets.redact_json(json.dumps({"text": value}).encode())) == {"text": shown}
+    assert caplog.text.count(f"The value of {name} is replaced") == is_secret

@@ -87,18 +87,26 @@ def test_a_run_in_which_every_episode_fails_stops_and_shows_the_error(tiny_llama
     assert {(e.status, e.reward) for e in td.load_run(tmp_path / "run").episodes} == {("failed", None)}
 
 
-def test_two_algorithms_train_off_policy_through_a_separate_engine(tiny_llama, tmp_path):
+def test_two_algorithms_train_off_policy_through_a_separate_engine_and_store_no_key(tiny_llama, tmp_path, monkeypatch):
+    planted = "planted-9876543210"
+    monkeypatch.setenv("TREADLE_TOKEN", f"{planted}-token")
+    monkeypatch.setenv("SEARCH_KEY", f"{planted}-search")
     (tmp_path / "sign.py").write_text(
         "def sign(traces):\n"
         "    middle = sorted(trace.reward for trace in traces)[len(traces) // 2]\n"
         "    return [float(trace.reward > middle) - float(trace.reward < middle) for trace in traces]\n"
     )
-    sources = [source("Letters"), source("Letters", "mine") | {"algo": {"type": f"{tmp_path / 'sign.py'}:sign"}}]
+    sources = [source("Indiscreet"), source("Letters", "mine") | {"algo": {"type": f"{tmp_path / 'sign.py'}:sign"}}]
     settings = {"max_off_policy_steps": 2, "logprob_check": {"interval": 1}}
     table = run_table(tiny_llama, sources, max_steps=6, inference={"shared": False}, orchestrator=settings)
-    run = td.train(table, output_dir=tmp_path / "run")
+    run = td.train(table | {"verbose": True}, output_dir=tmp_path / "run")
     trained = [episode for episode in run.episodes if episode.status == "trained"]
     assert {episode.step - 1 - episode.policy_versions[0] for episode in trained} - {0} in ({1}, {2}, {1, 2})
     advantages = {float(a) for e in trained if e.env == "mine" for a in e.traces[0].reply_nodes[0].advantages}
     assert advantages == {-1, 0, 1}
     assert max(episode.policy_versions[1] for episode in trained) >= 3
+
+    written = {str(path.relative_to(run.path)): path.read_bytes() for path in run.path.rglob("*") if path.is_file()}
+    assert [name for name, data in written.items() if planted.encode() in data] == []
+    assert b'"keys":["[key]","[key]"]' in written["traces.jsonl"]
+    assert b"scoring with [key] and [key]" in written["logs/envs/train/indiscreet.log"]

@@ -1,6 +1,7 @@
 """A user's own file: tasksets that a tiny random model can learn in a few steps."""
 
 import asyncio
+import logging
 import os
 from pathlib import Path
 
@@ -48,6 +49,15 @@ class Gated(Letters):
             Path(f"{self.config.gate}.reached").touch()
             await asyncio.sleep(0.05)
         return await super().respond(task, trace)
+
+
+class Indiscreet(Letters):
+    """Stores and logs its keys."""
+
+    def letters(self, trace):
+        trace.info["keys"] = [os.environ["TREADLE_TOKEN"], os.environ["SEARCH_KEY"]]
+        logging.getLogger("treadle.indiscreet").warning("scoring with %s and %s", *trace.info["keys"])
+        return super().letters(trace)
 
 
 class Broken(Letters):

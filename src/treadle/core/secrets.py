@@ -7,8 +7,16 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from treadle.core.access import TOKEN_VARIABLE
+
+logger = logging.getLogger(__name__)
+
 _NAMES_VARIABLE = "TREADLE_SECRET_NAMES"
-_SECRET_VARIABLE = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
+_SECRET_VARIABLE = re.compile(r"(API_?KEY|SECRET(_KEY)?|PASSWORD)$", re.IGNORECASE)
+# A column has a key too, and a tokenizer has tokens. So under these names, words are taken for what they seem.
+_DOUBTFUL_VARIABLE = re.compile(r"(KEY|TOKEN)$", re.IGNORECASE)
+_LONG_PIECE = re.compile(r"[A-Za-z\d]{7,}")
+_WORD = re.compile(r"[A-Z]?[a-z]{,15}|[A-Z]{,15}")
 # Shorter values are placeholders such as "anything", which also occur in honest text. So do paths and numbers.
 _KEY_SHAPE = re.compile(r"(?!/|[\d.]+$)[!-;=?-~]{16,}")
 _URL_PASSWORD = re.compile(r"\w+://[^/:@]*:([^/]+)@")
@@ -21,14 +29,15 @@ _PASTED_KEY = re.compile(r"(?=.*[a-z])(?=.*[A-Z])(?=.*\d).{24,}")
 
 _variable_of: dict[str, str] = {}
 """For each secret that this process has seen, the environment variable that holds it."""
+_warned_of: set[str] = set()
 
 
 def learn_secrets(*variables: str) -> None:
     """Notes the values of `variables` and of those named like a secret, and the password in any that is a URL."""
-    named = {*variables, *os.environ.get(_NAMES_VARIABLE, "").split()}
+    named = {TOKEN_VARIABLE, *variables, *os.environ.get(_NAMES_VARIABLE, "").split()}
     for name, value in os.environ.items():
         login = _URL_PASSWORD.match(value)
-        secret = login[1] if login else value.strip() if name in named or _SECRET_VARIABLE.search(name) else ""
+        secret = login[1] if login else value.strip() if name in named or _seems_secret(name, value) else ""
         if _KEY_SHAPE.fullmatch(secret):
             _variable_of[secret] = name
 
@@ -44,9 +53,21 @@ def redact(text: str) -> str:
     return text
 
 
-def redact_json(data: bytes) -> bytes:
+def redact_data(text: str) -> str:
+    """For what a model reads. Unlike a change to a log, this one could change a result, so it is logged."""
     for secret in _longest_first():
-        data = data.replace(json.dumps(secret)[1:-1].encode(), b"[key]")
+        if secret in text:
+            text = text.replace(secret, "[key]")
+            _warn_once(_variable_of[secret])
+    return text
+
+
+def redact_json(data: bytes) -> bytes:
+    """Like `redact_data`."""
+    for secret in _longest_first():
+        if (spelt := json.dumps(secret)[1:-1].encode()) in data:
+            data = data.replace(spelt, b"[key]")
+            _warn_once(_variable_of[secret])
     return data
 
 
@@ -60,6 +81,18 @@ def secrets_in(table: dict[str, Any]) -> list[tuple[tuple[str | int, ...], str]]
     texts = list(_texts(table, ()))
     learn_secrets(*(text for at, text in texts if at[-1] == "api_key_var"))
     return [(at, problem) for at, text in texts if (problem := _problem(str(at[-1]), text))]
+
+
+def _seems_secret(name: str, value: str) -> bool:
+    if _DOUBTFUL_VARIABLE.search(name) and not all(map(_WORD.fullmatch, _LONG_PIECE.findall(value))):
+        return True
+    return bool(_SECRET_VARIABLE.search(name))
+
+
+def _warn_once(name: str) -> None:
+    if name not in _warned_of:
+        _warned_of.add(name)
+        logger.warning("The value of %s is replaced by [key]. If it is no secret, rename that variable", name)
 
 
 def _problem(key: str, text: str) -> str | None:

@@ -7,7 +7,7 @@ from pydantic_core import PydanticSerializationError, to_json
 
 from treadle.clients.replies import encodable
 from treadle.core.images import image_part
-from treadle.core.secrets import redact
+from treadle.core.secrets import redact_data
 
 Content = str | list[dict[str, Any]]
 """Parts only where there is an image."""
@@ -32,7 +32,7 @@ def _as_part(item: Any) -> dict[str, Any]:
 def sendable(content: Content) -> Content:
     """Without secrets, and without what UTF-8 cannot hold, as when a tool echoes an escape such as \\ud800."""
     if isinstance(content, str):
-        return redact(encodable(content))
+        return redact_data(encodable(content))
     return [{**part, "text": sendable(part["text"])} if part["type"] == "text" else part for part in content]
 
 
