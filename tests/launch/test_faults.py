@@ -1,9 +1,16 @@
 """The launcher's side of faults, on shell scripts. `make chaos` does the same to whole runs."""
 
+import itertools
+import os
+from contextlib import closing
+from types import SimpleNamespace
+
 import pytest
 
+from tests.support.waiting import wait_until
+from treadle.core import heartbeat
 from treadle.core.errors import RunError
-from treadle.core.processes import Child
+from treadle.core.processes import Child, treadle_command
 from treadle.launch.deployment import DeploymentConfig
 from treadle.launch.local import run_locally
 from treadle.launch.plan import Process
@@ -20,6 +27,20 @@ def run_driver(folder, command, stall_timeout):
 def test_a_frozen_process_is_ended_and_named(tmp_path):
     with pytest.raises(RunError, match=r"the orchestrator was ended after being frozen for 1 s \(deployment.stall"):
         run_driver(tmp_path, ["sh", "-c", "kill -STOP $$"], stall_timeout=1)
+
+
+def test_a_live_process_is_heard_and_the_launchers_own_sleep_is_not_held_against_it(tmp_path, monkeypatch):
+    an_hour_later = itertools.count(step=3600)
+    monkeypatch.setattr(heartbeat, "time", SimpleNamespace(monotonic=lambda: next(an_hour_later)))
+    os.mkfifo(never_written := tmp_path / "config.toml")
+    with closing(heartbeat.HeartbeatListener()) as listener:
+        assert [listener.silence(), listener.silence()] == [1, 2]
+        child = Child(treadle_command("serve", "--dry-run", "@", str(never_written)), env=listener.env)
+        try:
+            for _ in range(3):
+                wait_until(lambda: listener.silence() == 0)
+        finally:
+            child.stop()
 
 
 def test_a_directory_is_not_handed_over_while_an_earlier_launchers_process_lives(tmp_path):
