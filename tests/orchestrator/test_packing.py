@@ -2,9 +2,10 @@ from itertools import combinations, pairwise
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.fuzzing import seeded
 from tests.support.samples import make_sample, random_forest, reply_sample
 from treadle.core.errors import RunError
 from treadle.orchestrator.packing import pack
@@ -33,7 +34,7 @@ def test_a_worked_tree():
     assert (packed.total_tokens, packed.computed_tokens) == (11, 6)
 
 
-@settings(max_examples=100, deadline=None, derandomize=True, database=None)
+@seeded(100)
 @given(seed=st.integers(0, 10_000), branches=st.integers(1, 12), limit=st.integers(1, 60), shares=st.booleans())
 def test_every_target_keeps_its_context_and_streams(seed, branches, limit, shares):
     samples = random_forest(np.random.default_rng(seed), branches)
@@ -95,7 +96,7 @@ def rank_costs(packed, ranks, pair_cost):
     return np.reshape(costs, (-1, ranks)).sum(0)
 
 
-@settings(max_examples=50, deadline=None, derandomize=True, database=None)
+@seeded(50)
 @given(seed=st.integers(0, 10_000), limit=st.integers(1, 60), ranks=st.integers(2, 5), shares=st.booleans())
 def test_every_rank_gets_as_many_passes_and_every_target_is_in_one(seed, limit, ranks, shares):
     samples = random_forest(np.random.default_rng(seed), 9)

@@ -5,9 +5,10 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.fuzzing import seeded
 from tests.support.models import FAMILIES, RECURRENT_FAMILIES, plain_logprobs, plain_model
 from tests.support.samples import random_forest, reply_sample
 from treadle.core.samples import TokenCounts
@@ -62,7 +63,7 @@ def assert_same(actual, expected):
 
 
 @pytest.mark.parametrize("family", ATTENDING_FAMILIES)
-@settings(max_examples=12, deadline=None, derandomize=True, database=None)
+@seeded(12)
 @given(seed=st.integers(0, 10_000), branches=st.integers(2, 8), limit=st.sampled_from([30, 10_000]))
 def test_random_trees_match_flat_sequences(pair, family, seed, branches, limit):
     trainer, plain = pair(family)
