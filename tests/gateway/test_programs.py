@@ -87,11 +87,12 @@ async def test_the_program_gets_the_prompt_and_a_key_of_its_own_and_no_real_one(
 
     for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "TREADLE_TOKEN"):
         monkeypatch.setenv(name, "real-secret")
-    agent = scripted("ask(json.dumps([sys.stdin.read(), dict(os.environ)])); print(os.environ['OPENAI_API_KEY'])")
+    tell = "ask(json.dumps([sys.stdin.read(), dict(os.environ)]).encode().hex())"  # In hex, or keys would be redacted.
+    agent = scripted(f"{tell}; print(os.environ['OPENAI_API_KEY'])")
     async with scripted_server(lambda _: "ok") as server, runner_for(Instructed, agent=agent) as runner:
         client = {"base_url": server.base_url, "api_key_var": "OPENAI_API_KEY"}
         episodes = await runner.run(request(slots=(0, 1), model="big", client=client))
-    (stdin, first), (_, second) = (json.loads(sent["messages"][0]["content"]) for sent in server.requests)
+    (stdin, first), (_, second) = (json.loads(bytes.fromhex(r["messages"][0]["content"])) for r in server.requests)
     assert (stdin, first["TREADLE_MODEL"]) == ("Be brief.\n\nhéllo", "big")
     assert first["OPENAI_API_KEY"] == first["ANTHROPIC_API_KEY"] != second["OPENAI_API_KEY"]
     assert "real-secret" not in str(first)

@@ -13,7 +13,8 @@ from treadle.orchestrator.dispatch import Demand, Dispatcher
 from treadle.orchestrator.ledger import Ledger, Supply
 
 
-async def test_live_objects_and_checkpoints_do_not_grow_with_the_episodes(tmp_path):
+async def test_live_objects_and_checkpoints_do_not_grow_with_the_episodes(tmp_path, caplog):
+    caplog.set_level("WARNING", "treadle")  # pytest keeps every record, and an earlier test may have asked for more.
     bench, env, blocks = Bench(tmp_path), Env(None), {}
 
     def after_step(step):

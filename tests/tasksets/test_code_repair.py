@@ -1,4 +1,6 @@
 import json
+import shlex
+import sys
 
 import pytest
 
@@ -75,5 +77,6 @@ async def test_nothing_but_a_fix_scores(action):
 
 @needs_bubblewrap
 async def test_the_runtime_holds_the_program_and_no_tests():
-    trace = await attempt(bash("find . ~ /tmp -type f"))
+    python = f"-path {shlex.quote(sys.prefix)} -prune -o"  # It is mounted at its own path, which may be in /tmp.
+    trace = await attempt(bash(f"find . ~ /tmp {python} -type f -print"))
     assert trace.messages[-2]["content"] == "./program.py"
