@@ -36,8 +36,9 @@ class PrefixTree:
 
     def __init__(self, capacity: int) -> None:
         self._root = _Entry()
-        # A stack, so that memory is reused before more is touched.
-        self._free = list(reversed(range(capacity)))
+        # Freed slots are taken first, so that memory is reused before more is touched.
+        self._free: list[int] = []
+        self._untouched = iter(range(capacity))
         self._evictable: OrderedDict[_Entry, None] = OrderedDict()
 
     def open(self, version: int) -> Cursor:
@@ -59,11 +60,13 @@ class PrefixTree:
 
     def grow(self, cursor: Cursor, token: int) -> bool:
         """Gives a slot to a token that `follow` did not find, for the caller to fill. False if all are in use."""
-        if not self._free:
+        slot = self._free.pop() if self._free else next(self._untouched, None)
+        if slot is None:
             if not self._evictable:
                 return False
             self._evict()
-        entry = cursor.tip.children[token] = _Entry(token, self._free.pop(), cursor.tip)
+            slot = self._free.pop()
+        entry = cursor.tip.children[token] = _Entry(token, slot, cursor.tip)
         cursor.slots.append(entry.slot)
         self._move(cursor, entry)
         return True
