@@ -56,6 +56,13 @@ def test_a_local_run_divides_the_gpus(plan, monkeypatch, visible, settings, expe
     assert ("--nproc-per-node=2" in launch.processes["trainer"]["command"]) == (expected.get("trainer") == [0, 1])
 
 
+@pytest.mark.parametrize(("visible", "given", "share"), [("0", None, 0.3), ("0", 0.8, 0.8), ("0,1", None, "None")])
+def test_a_separate_engine_leaves_room_for_a_trainer_on_its_gpu(plan, monkeypatch, visible, given, share):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    launch = plan(inference={"shared": False, "cache_memory_share": given})
+    assert tomllib.loads(launch.files["inference.toml"])["inference"]["cache_memory_share"] == share
+
+
 def test_more_gpus_than_the_machine_has_are_refused(plan, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
     with pytest.raises(UsageError, match="2 GPUs to train and 1 for inference, but this machine shows 2"):

@@ -7,6 +7,7 @@ from treadle.models.loading import LoadedModel
 from treadle.models.memory import free_bytes
 
 _CPU_CACHE_TOKENS = 32768
+_MEMORY_SHARE = 0.8
 
 
 def cache_tokens(policy: LoadedModel, config: InferenceConfig, max_seq_len: int | None) -> int:
@@ -16,7 +17,7 @@ def cache_tokens(policy: LoadedModel, config: InferenceConfig, max_seq_len: int 
     text, free = policy.text_config, free_bytes(policy.device)
     _, kv_heads, size = head_shape(text)
     token_bytes = policy.dtype.itemsize * (2 * text.num_hidden_layers * kv_heads * size + text.hidden_size)
-    fitting = int(config.cache_memory_share * free / token_bytes)
+    fitting = int((config.cache_memory_share or _MEMORY_SHARE) * free / token_bytes)
     if fitting < min(max_seq_len or 2, policy.max_seq_len):
         raise UsageError(
             f"{free / 2**30:.1f} GiB are free on {policy.device}, which leaves a KV cache of only {fitting} tokens. "

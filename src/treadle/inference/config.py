@@ -59,8 +59,8 @@ class InferenceConfig(Config):
     """Unset, it is a free port in a training run and 8000 for `treadle inference`."""
     cache_tokens: int | None = Field(None, ge=2)
     """The most tokens in the KV cache, where a shared prefix counts once. Unset: what fits on a GPU, else 32768."""
-    cache_memory_share: float = Field(0.8, gt=0, lt=1)
-    """With cache_tokens unset, the share of a GPU's free memory that the KV cache takes."""
+    cache_memory_share: float | None = Field(None, gt=0, lt=1)
+    """The KV cache's share of a GPU's free memory. Unset: 0.8, or 0.3 for a separate engine on the trainer's GPU."""
     max_batch_requests: int = Field(256, ge=1)
     """The most requests that run at once. The rest wait their turn."""
     max_batch_tokens: int = Field(1024, ge=1)
