@@ -25,8 +25,8 @@ def start_engine(folder_of):
     """Unless `ends` says otherwise, the model has no end token, so every reply has the length that was asked for."""
     engines = []
 
-    def start(family="llama", *, name="tiny", folder=None, ends=False, max_seq_len=None, **settings):
-        policy = load_model(ModelConfig(name=str(folder or folder_of(family)), device="cpu"))
+    def start(family="llama", *, name="tiny", folder=None, ends=False, max_seq_len=None, model=None, **settings):
+        policy = load_model(ModelConfig(name=str(folder or folder_of(family)), **model or {"device": "cpu"}))
         policy.name = name or policy.name
         if not ends:
             policy.end_token_ids = frozenset()

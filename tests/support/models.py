@@ -65,14 +65,14 @@ def tiny_model_folder(tmp_dir, family="llama", seed=0, *, dtype=torch.float32, t
     return folder
 
 
-def plain_model(folder):
+def plain_model(folder, dtype=torch.float32):
     """The reference: transformers alone, with eager attention."""
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager").eval()
 
 
 def plain_logprobs(model, token_ids, temperature=1.0):
     """Each token's logprob given those before it, and 0 for the first. `temperature` may be one for each token."""
     ids = torch.as_tensor(token_ids, dtype=torch.long)
     temperatures = torch.as_tensor(temperature, dtype=torch.float32).expand(len(ids))
-    logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1] / temperatures[1:, None]
+    logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1].float() / temperatures[1:, None]
     return torch.cat([torch.zeros(1), logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0]])

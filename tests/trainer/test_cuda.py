@@ -1,19 +1,21 @@
 """The GPU path against the CPU's."""
 
+import asyncio
+
 import numpy as np
 import pytest
 import torch
 
-from tests.support.models import tiny_model_folder
+from tests.support.gpu import needs_cuda
+from tests.support.models import plain_logprobs, plain_model, tiny_model_folder
 from tests.support.samples import random_forest, reply_sample
 from tests.support.steps import take_step
 from treadle.clients.token_api import GenerateRequest
 from treadle.inference.config import InferenceConfig
 from treadle.inference.engine import Engine
 from treadle.models.flex import FlexTreeAttention
-from treadle.models.startup_check import obstacle_in_kernel
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+pytestmark = needs_cuda
 
 OPTIM = {"lr": 1e-3, "beta1": 0}  # Adam's first moment is then the gradient.
 
@@ -44,11 +46,65 @@ def test_gradients_are_those_of_the_cpu(new_trainer, tmp_path, family, model, of
     folder = tiny_model_folder(tmp_path, family, head_dim=16)  # The least that flex attention takes.
     cpu = new_trainer(folder=folder, model={"lora": model.get("lora")}, optim=OPTIM)
     gpu = new_trainer(folder=folder, device="cuda", dtype=dtype, model=model, optim={**OPTIM, "offload": offload})
-    assert obstacle_in_kernel(gpu.model, FlexTreeAttention) is None
+    assert gpu._attention is FlexTreeAttention
     for seed, max_added in enumerate((250, 10, 100)):
         for trainer in (cpu, gpu):
             take_step(trainer, random_forest(np.random.default_rng(seed), 8, max_added, vocab=50))
         assert (last_gradient(gpu) - last_gradient(cpu)).norm() <= tolerance * last_gradient(cpu).norm()
+
+
+def random_replies(rng, lengths, vocab=50, **streams):
+    """To one prompt."""
+    prompt = rng.integers(vocab, size=5)
+    return [reply_sample(prompt, rng.integers(vocab, size=n), rng.normal(), **streams) for n in lengths]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_batches_of_any_shape_are_exact_and_need_few_compilations(new_trainer, tmp_path, compiled):
+    folder, rng, optim = tiny_model_folder(tmp_path, "qwen3", head_dim=16), np.random.default_rng(0), OPTIM | {"lr": 0}
+    cpu = new_trainer(folder=folder, optim=optim, max_steps=30)
+    model = {"compile": compiled, "head_chunk_logits": 100 * cpu.model.vocab_size}
+    gpu = new_trainer(folder=folder, device="cuda", dtype="float32", model=model, optim=optim, max_steps=30)
+    for index, length in enumerate([300, 40, 700, 1, 97, 124, 252, 253, 508, *rng.integers(2, 2000, 10)]):
+        samples = random_replies(rng, [length] * (1 if index < 9 else 3), temperatures=0.7)
+        with torch._dynamo.config.patch(recompile_limit=5, fail_on_recompile_limit_hit=True):  # torch allows 8.
+            expected, actual = (take_step(trainer, samples) for trainer in (cpu, gpu))
+            scores = [trainer.score(samples[0].token_ids, 1).logprobs for trainer in (cpu, gpu)]
+        np.testing.assert_allclose(actual.logprobs, expected.logprobs, atol=1e-4)
+        np.testing.assert_allclose(actual.entropy, expected.entropy, atol=1e-4)
+        np.testing.assert_allclose(*scores, atol=1e-4)
+        assert (last_gradient(gpu) - last_gradient(cpu)).norm() <= 1e-4 * last_gradient(cpu).norm()
+
+
+async def test_at_a_real_size_bf16_costs_no_more_than_it_does_in_plain_transformers(new_trainer, tmp_path):
+    """Qwen3-0.6B's shape. Each is compared with plain transformers in fp32."""
+    shape = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "vocab_size": 151936}
+    shape |= {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128, "tie_word_embeddings": True}
+    with torch.device("cuda"):
+        folder = tiny_model_folder(tmp_path, "qwen3", dtype=torch.bfloat16, initializer_range=0.02, **shape)
+    trainer, prompt = new_trainer(folder=folder, device="cuda"), np.arange(20, 320)
+    trainer.model.end_token_ids = frozenset()
+    engine = Engine(trainer.model, InferenceConfig(cache_tokens=4096))
+    try:
+        asked = [GenerateRequest(model=str(folder), prompt_ids=prompt, max_tokens=200, seed=n) for n in range(4)]
+        replies = await asyncio.gather(*map(engine.generate, asked))
+    finally:
+        engine.close()
+    sequences = [[*prompt, *reply.token_ids] for reply in replies]
+    trained = [trainer.score(np.array(each), 1).logprobs[len(prompt) :] for each in sequences]
+
+    def plain(dtype):
+        model = plain_model(folder, dtype).cuda()
+        with torch.no_grad(), torch.device("cuda"):
+            return np.array([plain_logprobs(model, each)[len(prompt) :].tolist() for each in sequences])
+
+    exact, sampled = plain(torch.float32), [reply.logprobs for reply in replies]
+    gaps = [np.abs(each - exact).mean() for each in (plain(torch.bfloat16), sampled, trained)]
+    between = np.abs(np.subtract(sampled, trained)).mean()
+    print(
+        "From fp32: transformers {:.4f}, engine {:.4f}, trainer {:.4f}.".format(*gaps), f"Between ours: {between:.4f}"
+    )
+    assert max(gaps[1:]) < 1.25 * gaps[0]
 
 
 async def test_the_engine_samples_what_the_trainer_scores_and_frees_its_cache(new_trainer, tmp_path):
