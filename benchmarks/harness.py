@@ -28,6 +28,9 @@ CHILD_ENV = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "PYTHONDONTWRITEBYTECODE": "",  # If it were set, start-up would include compiling every import, every time.
 }
+_PEER_HEAP = {"mmap_max": 0, "trim_threshold": 64 << 30, "top_pad": 256 << 20, "hugetlb": 1}
+PEER_ENV = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in _PEER_HEAP.items())}
+"""Treadle keeps freed memory and asks for huge pages, so the peers are made to do the same."""
 
 
 class SideFailed(Exception):
@@ -65,7 +68,7 @@ def run_side(program: str, job: Mapping[str, Any], peer: str | None = None) -> d
     with tempfile.TemporaryDirectory() as scratch:
         job_file, result_file = Path(scratch, "job.json"), Path(scratch, "result.json")
         job_file.write_text(json.dumps(job))
-        finished = run_watched([python, SIDES / f"{program}.py", job_file, result_file])
+        finished = run_watched([python, SIDES / f"{program}.py", job_file, result_file], PEER_ENV if peer else None)
         return json.loads(result_file.read_text()) | {"peak_gb": finished.peak_gb}
 
 

@@ -103,7 +103,12 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--repeats", **by_workload, help="runs of each side, each with its own seed")
     parser.add_argument("--steps", **by_workload, help="training steps in a run of W1, W2, W3 or W7")
     parser.add_argument("--trl-micro-batch", **by_workload, help="episodes in one of TRL's passes")
-    parser.add_argument("--vllm-compile", action="store_true", help="let vLLM compile the model, which takes minutes")
+    parser.add_argument(
+        "--vllm-compile",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="let vLLM compile the model, which is faster but takes minutes to start (default: it does)",
+    )
     parser.add_argument("--tasks", type=positive, default=5000, help="in a run of W6 (default: %(default)s)")
     parser.add_argument("--model", default=MODEL, help="for W1 to W5 (default: %(default)s)")
     parser.add_argument("--no-peers", action="store_true", help="run only Treadle")

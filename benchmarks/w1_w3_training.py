@@ -55,6 +55,7 @@ def _run_treadle(training: Training, settings: Settings, seed: int) -> tuple[Run
             "batch_size": training.episodes,
             "group_size": GROUP_SIZE,
             "max_off_policy_steps": 0,
+            "algo": {"type": "grpo", "divide_by_std": True},  # As TRL does.
             "max_tied_steps": settings.steps + 1,
             "train": {"sampling": {"max_tokens": training.new_tokens}, "source": [source]},
         },
@@ -118,20 +119,20 @@ def compare_steps(label: str, target: float, runs: list[Run]) -> list[Comparison
     return [Comparison(label, "s", ours, "TRL", theirs, target=target, flops_per_second=rate)]
 
 
-def _workload(training: Training, compare, steps: int) -> Workload:
-    return Workload(partial(measure, training), compare, repeats=1, steps=steps, has_limit=True)
+def _workload(training: Training, compare, steps: int, repeats: int = 1) -> Workload:
+    return Workload(partial(measure, training), compare, repeats=repeats, steps=steps, has_limit=True)
 
 
 WORKLOADS = {
-    "w1": _workload(Training("reverse-words", "similarity", 32, 12, 2e-5), compare_whole_runs, steps=40),
+    "w1": _workload(Training("reverse-words", "similarity", 32, 12, 2e-5), compare_whole_runs, steps=40, repeats=3),
     "w2": _workload(
         Training(own_taskset("LongPrompts"), "text_hash", 16, 16, 1e-6, trl_shares_prompts=True),
         partial(compare_steps, "Long prompts, a step", 8),
-        steps=2,
+        steps=5,
     ),
     "w3": _workload(
         Training(own_taskset("Stories"), "text_hash", 32, 64, 1e-6),
         partial(compare_steps, "Long replies, a step", 2),
-        steps=2,
+        steps=3,
     ),
 }
