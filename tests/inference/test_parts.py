@@ -4,8 +4,9 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from tests.support.models import tiny_model_folder
+from treadle.inference.cpu_modules import with_cpu_modules
 from treadle.inference.layout import Chain, arrange
-from treadle.inference.linear import PRODUCTS, with_tuned_products
+from treadle.inference.linear import PRODUCTS
 from treadle.inference.sampling import Distribution, sample
 from treadle.models.config import ModelConfig
 from treadle.models.loading import load_model
@@ -52,9 +53,10 @@ def test_every_form_of_the_matrix_product_agrees(product, count):
 @pytest.mark.parametrize("settings", [{"mlp_bias": True}, {"model_type": "phi3"}], ids=["biased", "fused gate"])
 def test_a_model_computes_the_same_whichever_product_wins(tmp_path, monkeypatch, settings):
     plain = load_model(ModelConfig(name=str(tiny_model_folder(tmp_path, **settings)), device="cpu"))
+    monkeypatch.setattr("treadle.inference.cpu_modules.product_for", lambda weight: torch.nn.functional.linear)
     for product in PRODUCTS:
         monkeypatch.setattr("treadle.inference.linear.PRODUCTS", [product])
-        tuned = with_tuned_products(plain)
+        tuned = with_cpu_modules(plain)
         for count in (1, 5, 16, 21):
             ids = torch.arange(count)
             got, expected = (model.hidden_states(ids, ids, None) for model in (tuned, plain))

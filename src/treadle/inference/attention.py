@@ -5,8 +5,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from treadle.inference.layout import Chain, arrange
+from treadle.inference.layout import AttentionBatch, Chain, arrange
 from treadle.models.attention import AttentionLayer
+from treadle.models.native.cached_attention import Attention, cached_attention
+from treadle.models.native.calls import suits_kernels
+
+_MAX_KERNEL_QUERIES = 64
+"""With more queries to a group, gathering its keys for a matrix product pays."""
 
 
 class SlotStore:
@@ -16,10 +21,11 @@ class SlotStore:
         self._capacity = capacity
         self._tensors: dict[str, Tensor] = {}
 
-    def write(self, name: str, slots: Tensor, rows: Tensor) -> None:
+    def write(self, name: str, slots: Tensor, rows: Tensor) -> Tensor:
+        """Returns the whole tensor."""
         if name not in self._tensors:
             self._tensors[name] = rows.new_empty(self._capacity, *rows.shape[1:])
-        self._tensors[name].index_copy_(0, slots, rows)
+        return self._tensors[name].index_copy_(0, slots, rows)
 
     def read(self, name: str, slots: Tensor) -> Tensor:
         return self._tensors[name].index_select(0, slots)
@@ -30,43 +36,68 @@ class CachedAttention:
 
     def __init__(self, store: SlotStore, chains: list[Chain], device: torch.device) -> None:
         self._store = store
-        self._batches = arrange(chains)
-        self._masks: dict[tuple[int | None, int], list[Tensor]] = {}
-        self._rows = [torch.from_numpy(batch.rows.ravel()).to(device) for batch in self._batches]
-        self._slots = [torch.from_numpy(batch.slots.ravel()).to(device) for batch in self._batches]
-        # For each row of the pass, the first place where it appears among the padded queries.
-        _, places = np.unique(np.concatenate([batch.rows.ravel() for batch in self._batches]), return_index=True)
-        self._places = torch.from_numpy(places).to(device)
+        self._batches = [_Batch(batch, device) for batch in arrange(chains)]
         self.new_slots = torch.from_numpy(np.concatenate([c.slots[-len(c.rows) :] for c in chains])).to(device)
 
     def __call__(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        _, heads, _, width = query.shape
-        kv_heads = key.shape[1]
-        name = f"layer {layer.index}"
         # Written before anything is read: a token's context may be new in this very pass.
-        self._store.write(name, self.new_slots, torch.cat([key[0].transpose(0, 1), value[0].transpose(0, 1)], -1))
-        queries = query[0].transpose(0, 1)
-        masks = self._masks_for(layer.sliding_window, heads // kv_heads, query)
-        outputs = []
-        for rows, slots, mask in zip(self._rows, self._slots, masks, strict=True):
-            groups, keys = mask.shape[0], mask.shape[-1]
-            cached = self._store.read(name, slots).view(groups, keys, kv_heads, -1).transpose(1, 2)
-            # Query heads that share a KV head become more rows of that head, so its keys are read once.
-            folded = queries.index_select(0, rows).view(groups, -1, kv_heads, heads // kv_heads, width)
-            folded = folded.transpose(1, 2).flatten(2, 3)
-            output = _attend(layer, folded, cached[..., :width], cached[..., width:], mask)
-            output = torch.unflatten(output, 2, (-1, heads // kv_heads)).transpose(1, 2)
-            outputs.append(output.reshape(len(rows), heads, -1))
-        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).index_select(0, self._places)[None]
+        cached = self._store.write(
+            f"layer {layer.index}", self.new_slots, torch.cat([key, value], -1)[0].transpose(0, 1)
+        )
+        queries = query[0].transpose(0, 1).contiguous()
+        output = queries.new_empty(*queries.shape[:2], value.shape[-1])
+        kernel = _kernel_for(layer, query, value)
+        for batch in self._batches:
+            if kernel and batch.queries <= _MAX_KERNEL_QUERIES:
+                visible = batch.visible(layer.sliding_window)
+                kernel(queries, cached, batch.rows, batch.slots, visible, layer.scaling, output)
+            else:
+                batch.gather_and_attend(layer, queries, cached, output)
+        return output[None]
 
-    def _masks_for(self, window: int | None, repeats: int, like: Tensor) -> list[Tensor]:
-        if (window, repeats) not in self._masks:
-            visible = [torch.from_numpy(batch.visible_within(window)).to(like.device) for batch in self._batches]
-            self._masks[window, repeats] = [
-                torch.where(mask, 0.0, -torch.inf).to(like.dtype).repeat_interleave(repeats, 1)[:, None]
-                for mask in visible
-            ]
-        return self._masks[window, repeats]
+
+def _kernel_for(layer: AttentionLayer, query: Tensor, value: Tensor) -> Attention | None:
+    (_, heads, _, width), (_, kv_heads, _, value_width) = query.shape, value.shape
+    fits = suits_kernels(query) and width == value_width and layer.softcap is None
+    return cached_attention(heads, kv_heads, width) if fits else None
+
+
+class _Batch:
+    """An `AttentionBatch` on the device."""
+
+    def __init__(self, batch: AttentionBatch, device: torch.device) -> None:
+        self._batch = batch
+        self.queries = batch.rows.shape[1]
+        self.rows, self.slots = (torch.from_numpy(each.ravel()).to(device) for each in (batch.rows, batch.slots))
+        # Each row once, and the first place where it appears among the padded queries.
+        self._own_rows, self._places = (
+            torch.from_numpy(a).to(device) for a in np.unique(batch.rows, return_index=True)
+        )
+        self._visible: dict[int | None, Tensor] = {}
+        self._biases: dict[tuple[int | None, int], Tensor] = {}
+
+    def visible(self, window: int | None) -> Tensor:
+        if window not in self._visible:
+            self._visible[window] = torch.from_numpy(self._batch.visible_within(window)).to(self.rows.device)
+        return self._visible[window]
+
+    def gather_and_attend(self, layer: AttentionLayer, queries: Tensor, cached: Tensor, output: Tensor) -> None:
+        (_, heads, width), kv_heads = queries.shape, cached.shape[1]
+        repeats = heads // kv_heads
+        bias = self._bias(layer.sliding_window, repeats, queries.dtype)
+        gathered = cached.index_select(0, self.slots).view(len(bias), bias.shape[-1], kv_heads, -1).transpose(1, 2)
+        # Query heads that share a KV head become more rows of that head, so its keys are read once.
+        folded = queries.index_select(0, self.rows).view(len(bias), -1, kv_heads, repeats, width)
+        folded = folded.transpose(1, 2).flatten(2, 3)
+        attended = _attend(layer, folded, gathered[..., :width], gathered[..., width:], bias)
+        attended = torch.unflatten(attended, 2, (-1, repeats)).transpose(1, 2).reshape(len(self.rows), heads, -1)
+        output.index_copy_(0, self._own_rows, attended.index_select(0, self._places))
+
+    def _bias(self, window: int | None, repeats: int, dtype: torch.dtype) -> Tensor:
+        if (window, repeats) not in self._biases:
+            bias = torch.where(self.visible(window), 0.0, -torch.inf).to(dtype)
+            self._biases[window, repeats] = bias.repeat_interleave(repeats, 1)[:, None]
+        return self._biases[window, repeats]
 
 
 def _attend(layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:

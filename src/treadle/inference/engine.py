@@ -18,10 +18,10 @@ from treadle.core.errors import RunError, UsageError
 from treadle.inference.batched import BatchedRunner
 from treadle.inference.cache_size import cache_tokens
 from treadle.inference.config import InferenceConfig
+from treadle.inference.cpu_modules import with_cpu_modules
 from treadle.inference.errors import BadRequest
 from treadle.inference.images import ImageStore, with_image_keys
 from treadle.inference.jobs import GenerateJob, Job, Runner, ScoreJob, WorkDone
-from treadle.inference.linear import with_tuned_products
 from treadle.inference.plain import PlainRunner
 from treadle.inference.sampling import Distribution
 from treadle.models.cpu import dismiss_worker_threads
@@ -163,7 +163,7 @@ class Engine:
 
     def _new_runner(self) -> Runner:
         if self.policy.shares_prefixes:
-            return BatchedRunner(with_tuned_products(self.policy), self._config, self._cache_tokens, self.work)
+            return BatchedRunner(with_cpu_modules(self.policy), self._config, self._cache_tokens, self.work)
         return PlainRunner(self.policy, self.work)
 
     def _run(self) -> None:

@@ -1,4 +1,4 @@
-"""Faster linear layers for the few rows of a decode step on a CPU.
+"""Faster linear layers for the few rows of a decode step, on a CPU that has no kernel for them.
 
 At such sizes, equal ways of writing a matrix product differ in speed by two times or so, and which wins depends on
 the processor. So each is timed on the engine's real work, and the fastest is kept.
@@ -6,18 +6,13 @@ the processor. So each is timed on the engine's real work, and the fastest is ke
 
 import math
 import time
-from collections import defaultdict
 from collections.abc import Callable
-from copy import deepcopy
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from treadle.models.loading import LoadedModel
-
 _Product = Callable[[Tensor, Tensor], Tensor]
-_Contests = dict[tuple[torch.Size, bool, int], "_Contest"]
+Contests = dict[tuple[torch.Size, bool, int], "Contest"]
 
 _MAX_ROWS = 512
 """Beyond this, the plain product is as good as any."""
@@ -26,21 +21,6 @@ _ROW_TILE = 8
 _FIRST_TRIALS = 2
 _TURNS_BETWEEN_TRIALS = 40
 _STRIP = 96
-_ANY_LAYOUT = ("gate_proj", "up_proj")
-"""Their outputs meet only each other, element by element, so they need not be copied into row order."""
-
-
-def with_tuned_products(policy: LoadedModel) -> LoadedModel:
-    """A second tree of modules over the very same weights. The original, which a trainer may use, is untouched."""
-    if policy.device.type != "cpu":
-        return policy
-    module = policy.module
-    contests: _Contests = defaultdict(_Contest)
-    substitutes = {id(shared): shared for shared in (*module.parameters(), *module.buffers(), module.config)}
-    for name, layer in module.named_modules():
-        if type(layer) is nn.Linear and layer.out_features % 32 == 0:
-            substitutes[id(layer)] = _TunedLinear(layer, contests, any_layout=name.endswith(_ANY_LAYOUT))
-    return replace(policy, module=deepcopy(module, substitutes))
 
 
 def _weight_first(rows: Tensor, weight: Tensor) -> Tensor:
@@ -60,7 +40,7 @@ def _in_strips(rows: Tensor, weight: Tensor) -> Tensor:
 PRODUCTS: tuple[_Product, ...] = (nn.functional.linear, _weight_first, _in_strips)
 
 
-class _Contest:
+class Contest:
     """For one shape of weight and about one number of rows.
 
     A busy machine spoils timings, so only each product's best time counts, and all get another try now and then.
@@ -84,8 +64,8 @@ class _Contest:
         return result
 
 
-class _TunedLinear(nn.Linear):
-    def __init__(self, layer: nn.Linear, contests: _Contests, *, any_layout: bool) -> None:
+class TunedLinear(nn.Linear):
+    def __init__(self, layer: nn.Linear, contests: Contests, *, any_layout: bool) -> None:
         super().__init__(layer.in_features, layer.out_features, device="meta")
         self.weight, self.bias = layer.weight, layer.bias
         self._contests = contests

@@ -12,6 +12,9 @@ from treadle.core.errors import UsageError
 from treadle.models.attention import IMPLEMENTATION, Attend, AttentionLayer, TreeAttention
 from treadle.models.flex import FlexTreeAttention
 from treadle.models.layers import attention_windows, head_shape
+from treadle.models.native.build import Unavailable
+from treadle.models.native.calls import MULTIPLE
+from treadle.models.native.tree_attention import native_tree_attention
 
 if TYPE_CHECKING:
     from treadle.models.loading import LoadedModel
@@ -92,7 +95,9 @@ def _obstacle_in_probe(model: "LoadedModel", tree: Tensor, expected: Tensor) -> 
 
 
 def training_attention(model: "LoadedModel") -> AttentionOverTrees:
-    """Flex attention on CUDA, if it passes there."""
+    """A fused kernel, if the device has one and it passes there."""
+    if model.device.type == "cpu" and model.shares_prefixes:
+        return _cpu_attention(model)
     if model.device.type != "cuda" or not model.shares_prefixes:
         return TreeAttention
     if obstacle := obstacle_in_kernel(model, FlexTreeAttention):
@@ -100,6 +105,20 @@ def training_attention(model: "LoadedModel") -> AttentionOverTrees:
         return TreeAttention
     logger.info("%s trains with flex attention: its outputs and gradients match on probe trees", model.name)
     return FlexTreeAttention
+
+
+def _cpu_attention(model: "LoadedModel") -> AttentionOverTrees:
+    heads, kv_heads, size = head_shape(model.text_config)
+    if model.dtype != torch.float32 or size % MULTIPLE or getattr(model.text_config, "attn_logit_softcapping", None):
+        return TreeAttention
+    try:
+        kernel = native_tree_attention(heads, kv_heads, size)
+        if not (obstacle := obstacle_in_kernel(model, kernel)):
+            return kernel
+    except Unavailable as reason:
+        obstacle = str(reason)
+    logger.info("%s trains without the CPU's attention kernel, which is slower: %s", model.name, obstacle)
+    return TreeAttention
 
 
 def obstacle_in_kernel(model: "LoadedModel", kernel: AttentionOverTrees) -> str | None:

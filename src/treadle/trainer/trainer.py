@@ -21,6 +21,7 @@ from treadle.core.samples import TokenCounts
 from treadle.models.loading import LoadedModel
 from treadle.models.lora import Adapter
 from treadle.models.memory import is_out_of_memory, take_peak_bytes
+from treadle.models.native.rms_norm import fuse_norms
 from treadle.models.startup_check import training_attention
 from treadle.models.vision_inputs import WholeImageAttention
 from treadle.orchestrator.trainer_api import MicroBatch, StepReply, StepRequest, TrainerInfo
@@ -69,6 +70,8 @@ class Trainer:
             model.vision.set_trained(not config.model.freeze_vision)
         if config.model.lora:
             model.adapter = Adapter.new(model.module, config.model.lora, seed)
+        if model.device.type == "cpu" and not config.model.compile:
+            fuse_norms(model.module)
         apply_layer_options(model.module, config.model)
         self._flops = Flops(model)
         with self._explaining_memory():

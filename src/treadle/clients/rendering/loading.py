@@ -19,6 +19,7 @@ import msgspec
 
 from treadle.clients.config import RendererConfig
 from treadle.clients.rendering.image_formats import IMAGE_FORMATS, ImageFormat
+from treadle.core.cache import cache_folder
 from treadle.core.errors import UsageError, require_extra
 
 if TYPE_CHECKING:
@@ -106,8 +107,7 @@ def _cache_entry(model: str, model_type: str | None) -> Path:
                 key.update(path.name.encode() + path.read_bytes())
     else:
         key.update(settings.parent.name.encode())  # The hub names a snapshot's folder after its commit.
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "treadle" / "tokenizers" / f"{key.hexdigest()}.json"
+    return cache_folder("tokenizers") / f"{key.hexdigest()}.json"
 
 
 def _store(entry: Path, spec: bytes) -> None:

@@ -1,0 +1,1 @@
+"""Kernels in C for x86 processors. They are optional: torch computes the same, more slowly."""

@@ -1,0 +1,88 @@
+"""Compiles a kernel for this processor and one model's sizes, and keeps it in the user's cache."""
+
+import ctypes
+import hashlib
+import logging
+import os
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Callable, Sequence
+from functools import cache, wraps
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+
+from treadle.core.cache import cache_folder
+
+logger = logging.getLogger(__name__)
+
+Sizes = ParamSpec("Sizes")
+Kernel = TypeVar("Kernel")
+
+_SOURCES = Path(__file__).parent
+# No library is linked, so a kernel's threads are those of torch's own OpenMP runtime, or else it fails to load.
+_LINKING = ("-fopenmp", "-fPIC", "-shared", "-nostdlib")
+# With tree-ter, GCC interleaves the steps of an unrolled loop until their sums no longer fit in the registers.
+_FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fno-tree-ter", *_LINKING)
+_COMPILER_SECONDS = 120
+
+
+class Unavailable(Exception):
+    """This machine cannot build or run a kernel. The message says why."""
+
+
+def build(name: str, parameters: Sequence[Any], source: str | None = None, **sizes: int) -> Callable[..., int]:
+    """The function `name` of `source`, or else of `name`.c. `parameters` are its ctypes types, and `sizes` macros."""
+    compiler = (*shlex.split(os.environ.get("CC") or "gcc"), *_FLAGS)
+    macros = "".join(f"#define {size.upper()} {value}\n" for size, value in sizes.items())
+    text = (macros + (source or (_SOURCES / f"{name}.c").read_text())).encode()
+    texts = (_describe(compiler), text, (_SOURCES / "vectors.h").read_bytes())
+    library = cache_folder("kernels") / f"{name}-{hashlib.blake2b(b''.join(texts), digest_size=16).hexdigest()}.so"
+    try:
+        if not library.exists():
+            library.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
+                _run([*compiler, f"-I{_SOURCES}", "-o", f"{scratch}/built.so", "-x", "c", "-"], text)
+                Path(scratch, "built.so").replace(library)
+        function = ctypes.CDLL(str(library))[name]
+    except OSError as error:
+        raise Unavailable(str(error)) from None
+    function.argtypes = parameters
+    return function
+
+
+def if_available(make: Callable[Sizes, Kernel]) -> Callable[Sizes, Kernel | None]:
+    """Makes each kernel once, and gives None for one that is `Unavailable`."""
+
+    @wraps(make)
+    def attempt(*args: Sizes.args, **kwargs: Sizes.kwargs) -> Kernel | None:
+        try:
+            return make(*args, **kwargs)
+        except Unavailable as reason:
+            _report(str(reason))
+            return None
+
+    return cache(attempt)  # type: ignore[return-value]
+
+
+@cache
+def _report(reason: str) -> None:
+    logger.info("Running without a CPU kernel, which is slower: %s", reason)
+
+
+@cache
+def _describe(compiler: tuple[str, ...]) -> bytes:
+    """Its macros name its version and the processor's features, so unlike machines can share a home directory."""
+    return repr(compiler).encode() + _run([*compiler, "-E", "-dM", "-x", "c", "-"], b"")
+
+
+def _run(command: list[str], source: bytes) -> bytes:
+    try:
+        done = subprocess.run(command, input=source, capture_output=True, timeout=_COMPILER_SECONDS)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise Unavailable(f"cannot run {command[0]}: {error}") from None
+    if done.returncode:
+        said = done.stderr.decode(errors="replace").splitlines()
+        cause = next((line for line in said if "error" in line), "".join(said[:1]))
+        raise Unavailable(f"{command[0]} exited with status {done.returncode}: {cause}")
+    return done.stdout

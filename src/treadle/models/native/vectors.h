@@ -1,0 +1,91 @@
+// Vectors of floats as wide as the processor's, through GCC's vector extension.
+// Every kernel returns 0, or else it ran out of memory.
+#pragma once
+#include <stdint.h>
+
+#if defined(__AVX512F__)
+#define LANES 16
+#define LOWER_HALVES 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
+#define UPPER_HALVES 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
+#elif defined(__AVX2__) && defined(__FMA__)
+#define LANES 8
+#define LOWER_HALVES 0, 8, 1, 9, 2, 10, 3, 11
+#define UPPER_HALVES 4, 12, 5, 13, 6, 14, 7, 15
+#else
+#error "the processor has neither AVX2 nor AVX-512"
+#endif
+
+// Arrays stay in registers only if the loops over them are unrolled, with bounds that the caller fixes.
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define LINE 16  // Floats in a line of the cache.
+
+typedef float Float __attribute__((may_alias));
+typedef float Floats __attribute__((vector_size(4 * LANES), may_alias));
+typedef Floats UnalignedFloats __attribute__((aligned(4)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+
+#define VECTOR_AT(pointer) (*(UnalignedFloats *)(pointer))
+#define INTERLEAVE(a, b, halves) __builtin_shuffle(a, b, (Ints){halves})
+
+INLINE void transpose(Floats square[LANES]) {
+    UNROLLED for (int span = LANES; span > 1; span /= 2) {
+        Floats mixed[LANES];
+        UNROLLED for (int i = 0; i < LANES / 2; i++) {
+            mixed[2 * i] = INTERLEAVE(square[i], square[i + LANES / 2], LOWER_HALVES);
+            mixed[2 * i + 1] = INTERLEAVE(square[i], square[i + LANES / 2], UPPER_HALVES);
+        }
+        UNROLLED for (int i = 0; i < LANES; i++) square[i] = mixed[i];
+    }
+}
+
+// Lane i of the result is the sum of square[i]. The square is overwritten.
+INLINE Floats sum_each(Floats square[LANES]) {
+    UNROLLED for (int half = LANES / 2; half; half /= 2)
+        UNROLLED for (int i = 0; i < half; i++)
+            square[i] = INTERLEAVE(square[i], square[i + half], LOWER_HALVES) +
+                        INTERLEAVE(square[i], square[i + half], UPPER_HALVES);
+    return square[0];
+}
+
+INLINE Floats choose(Ints condition, Floats yes, Floats no) {
+    return (Floats)((condition & (Ints)yes) | (~condition & (Ints)no));
+}
+
+INLINE Floats larger(Floats a, Floats b) { return choose(a > b, a, b); }
+
+// Every lane of the result holds the sum, or the largest.
+INLINE Floats sum_of_lanes(Floats x) {
+    UNROLLED for (int span = LANES; span > 1; span /= 2)
+        x = INTERLEAVE(x, x, LOWER_HALVES) + INTERLEAVE(x, x, UPPER_HALVES);
+    return x;
+}
+
+INLINE Floats largest_of_lanes(Floats x) {
+    UNROLLED for (int span = LANES; span > 1; span /= 2)
+        x = larger(INTERLEAVE(x, x, LOWER_HALVES), INTERLEAVE(x, x, UPPER_HALVES));
+    return x;
+}
+
+// e^x for x <= 0, as 2^n times a Taylor series in the rest. It is 0 below the normal floats, and NaN stays NaN.
+INLINE Floats exp_of_negative(Floats x) {
+    const float rounder = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
+    Floats shifted = x * 1.44269504f + rounder, n = shifted - rounder;
+    Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts, so that the first product is exact.
+    Floats series = ((r * (1.f / 5040) + 1.f / 720) * r + 1.f / 120) * r + 1.f / 24;
+    series = (((series * r + 1.f / 6) * r + 0.5f) * r + 1) * r + 1;
+    return choose(x < -87.f, (Floats){0}, series * (Floats)((((Ints)shifted + 127) & 255) << 23));
+}
+
+INLINE Floats silu(Floats x) {
+    Floats small = exp_of_negative(choose(x > 0, -x, x));
+    return choose(x > 0, x, x * small) / (1 + small);
+}
+
+// `count` is a multiple of LANES.
+INLINE float mean(const float *values, int count) {
+    Floats sums = {0};
+    for (int at = 0; at < count; at += LANES) sums += VECTOR_AT(values + at);
+    return sum_of_lanes(sums)[0] / count;
+}

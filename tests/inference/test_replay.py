@@ -1,0 +1,105 @@
+"""Whole models through the C kernels and recorded layers, against plain transformers."""
+
+import logging
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from tests.inference.test_engine import TIGHT, assert_exact, mixed_requests, request, together, tokens
+from tests.support.kernels import needs_kernels
+from tests.support.models import plain_model, tiny_model_folder
+from treadle.inference.cpu_modules import with_cpu_modules
+from treadle.models.attention import TreeAttention
+from treadle.models.config import LoraConfig, ModelConfig
+from treadle.models.loading import load_model
+from treadle.models.lora import Adapter
+
+pytestmark = needs_kernels
+
+RECORDED = {
+    "llama": ("llama", {}),
+    "biases": ("llama", {"mlp_bias": True, "attention_bias": True}),
+    "normed queries": ("qwen3", {"head_dim": 32}),
+    "fused projections": ("llama", {"model_type": "phi3", "hidden_size": 64}),
+    "window": ("llama", {"model_type": "mistral", "sliding_window": 6}),
+    "scaled residuals": ("llama", {"model_type": "granite", "residual_multiplier": 0.3}),
+}
+NOT_RECORDED = {"gelu": ("gemma", {}), "experts": ("moe", {})}
+
+
+def folder_for(tmp_path, family, settings):
+    """Norms start at 1 and biases at 0, which would hide a weight that is left out."""
+    folder = tiny_model_folder(tmp_path, family, **{"head_dim": 16, **settings})
+    model, generator = plain_model(folder).requires_grad_(False), torch.Generator().manual_seed(0)
+    for weight in model.parameters():
+        if weight.dim() == 1:
+            weight += 0.3 * torch.randn(weight.shape, generator=generator)
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def is_recorded(caplog):
+    caplog.set_level(logging.INFO)
+    return lambda: "without recorded layers" not in caplog.text
+
+
+@pytest.fixture
+def policy(tmp_path):
+    return load_model(ModelConfig(name=str(folder_for(tmp_path, "llama", {})), device="cpu"))
+
+
+@torch.no_grad()
+def assert_same(copy, policy):
+    for count in (1, 5, 200):
+        ids, attend = torch.arange(count), TreeAttention.of_sequence(count, policy.device)
+        got, expected = (model.hidden_states(ids, ids, attend) for model in (copy, policy))
+        torch.testing.assert_close(got, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", [*RECORDED, *NOT_RECORDED])
+async def test_logprobs_are_those_of_plain_transformers(start_engine, tmp_path, is_recorded, name):
+    folder = folder_for(tmp_path, *(RECORDED | NOT_RECORDED)[name])
+    reference = plain_model(folder).requires_grad_(False)
+    for settings, requests in (({}, [*mixed_requests(), request(tokens(300, 7), seed=0)]), (TIGHT, mixed_requests())):
+        engine = start_engine(folder=folder, **settings)
+        for asked, generation in zip(requests, await together(engine, map(engine.generate, requests)), strict=True):
+            assert_exact(reference, asked, generation)
+    assert is_recorded() == (name in RECORDED)
+
+
+def test_a_recording_follows_the_weights_and_an_adapter_as_they_change(policy, is_recorded):
+    policy.adapter = Adapter.new(policy.module, LoraConfig(), seed=0)
+    copy, generator = with_cpu_modules(policy), torch.Generator().manual_seed(0)
+    for weight in policy.module.parameters():
+        weight.data = weight.data + 0.05 * torch.randn(weight.shape, generator=generator)
+    assert_same(copy, policy)
+    assert is_recorded()
+
+
+def branching(states):
+    return states * 2 if states.sum() > 0 else states
+
+
+def by_length(states):
+    return states * states.shape[1]
+
+
+def in_place(states):
+    return states.mul_(2)
+
+
+def through_numpy(states):
+    return torch.from_numpy(np.tanh(states.numpy()))
+
+
+@pytest.mark.parametrize("oddity", [branching, by_length, in_place, through_numpy])
+def test_a_layer_that_a_recording_would_get_wrong_keeps_its_own_code(policy, is_recorded, oddity):
+    mlp = policy.module.model.layers[1].mlp
+    mlp.act_fn = nn.Identity()
+    mlp.act_fn.forward = partial(oddity)
+    assert_same(with_cpu_modules(policy), policy)
+    assert not is_recorded()

@@ -1,0 +1,166 @@
+"""The C kernels against torch in double precision, at both widths of vector."""
+
+import logging
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+from tests.support.kernels import forget_kernels, needs_kernels
+from tests.support.samples import random_forest
+from treadle.inference.attention import CachedAttention, SlotStore
+from treadle.inference.layout import Chain
+from treadle.models.attention import AttentionLayer, TreeAttention
+from treadle.models.native import build, products
+from treadle.models.native.cached_attention import cached_attention
+from treadle.models.native.rms_norm import fuse_norms
+from treadle.models.native.tree_attention import native_tree_attention
+from treadle.orchestrator.packing import pack
+
+pytestmark = needs_kernels
+
+HEAD_SHAPES = [(3, 1, 16), (4, 4, 48), (4, 2, 128)]
+
+
+@pytest.fixture(params=["widest", "avx2"])
+def vectors(request, monkeypatch):
+    if request.param == "avx2":
+        monkeypatch.setenv("CC", "gcc -mno-avx512f")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    with forget_kernels():
+        yield
+    torch.set_num_threads(threads)
+
+
+def drawn(*shape, seed=0):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed + len(shape) + int(shape[0])))
+
+
+def assert_rounded(actual, exact):
+    assert actual.shape == exact.shape
+    assert (actual - exact).abs().max() <= 1e-5 * exact.abs().max()
+
+
+@pytest.mark.parametrize("inputs", [16, 208])
+def test_products_of_any_number_of_rows(vectors, inputs):
+    weight = drawn(80, inputs)
+    multiply = products.product_for(weight)
+    assert multiply is not torch.nn.functional.linear
+    for count in range(1, 170):
+        rows = drawn(inputs, count).T[None]
+        assert_rounded(multiply(rows, weight), rows.double() @ weight.double().T)
+
+
+def test_a_row_gives_the_same_bits_in_any_small_batch(vectors):
+    rows, weight = drawn(64, 208), drawn(80, 208)
+    multiply = products.product_for(weight)
+    assert torch.equal(multiply(rows[40:43], weight), multiply(rows, weight)[40:43])
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "width"), HEAD_SHAPES)
+def test_attention_over_the_cache_sees_exactly_each_context(vectors, heads, kv_heads, width):
+    assert cached_attention(heads, kv_heads, width)
+    for seed, window in enumerate([None, 5, None, 40]):
+        random, chains, rows, used = np.random.default_rng(seed), [], 0, 0
+        for _ in range(25):
+            base = chains[random.integers(len(chains))].slots if chains else np.arange(0)
+            cached, new = random.integers(40), random.choice([1, 1, 1, 1, 9, 70])
+            slots = np.concatenate([base[: random.integers(len(base) + 1)], used + np.arange(cached + new)])
+            chains.append(Chain(slots, range(rows, rows + new)))
+            rows, used = rows + new, used + cached + new
+        store = SlotStore(used + 50)
+        store.write("layer 0", torch.arange(used, used + 50), torch.full((50, kv_heads, 2 * width), torch.nan))
+        states = store.write("layer 0", torch.arange(used), drawn(used, kv_heads, 2 * width))
+        attend, query = CachedAttention(store, chains, torch.device("cpu")), drawn(1, heads, rows, width)
+
+        output = attend(AttentionLayer(0, 0.3, window, None), query, *drawn(2, 1, kv_heads, rows, width))
+
+        for chain in chains:
+            for row, position in zip(chain.rows, chain.positions, strict=True):
+                context = states[chain.slots[: position + 1][-(window or used) :]].double()
+                key, value = context.repeat_interleave(heads // kv_heads, 1).transpose(0, 1).chunk(2, -1)
+                shares = (0.3 * query[0, :, row, None].double() @ key.mT).softmax(-1)
+                assert_rounded(output[0, row], (shares @ value)[:, 0])
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "width"), HEAD_SHAPES)
+def test_tree_attention_and_its_gradients(vectors, heads, kv_heads, width):
+    kernel = native_tree_attention(heads, kv_heads, width)
+    for seed, (max_added, window) in enumerate([(8, None), (20, 3), (150, None), (150, 70)]):
+        (batch,) = pack(random_forest(np.random.default_rng(seed), 8, max_added, vocab=50), 10_000).micro_batches
+        tree = [torch.as_tensor(each, dtype=torch.long) for each in (batch.depths, batch.subtree_end)]
+        states = [drawn(1, count, len(tree[0]), width, seed=n) for n, count in enumerate([heads, kv_heads, kv_heads])]
+        layer, output_grad = AttentionLayer(0, width**-0.5, window, None), drawn(1, len(tree[0]), heads, width)
+        results = []
+        for attention, dtype in ((kernel, torch.float32), (TreeAttention, torch.float64)):
+            inputs = [each.to(dtype).requires_grad_() for each in map(torch.clone, states)]
+            output = attention(*tree)(layer, *inputs)
+            results.append([output, *torch.autograd.grad(output, inputs, output_grad.to(dtype))])
+        for actual, exact in zip(*results, strict=True):
+            assert_rounded(actual, exact)
+
+
+def test_huge_scores_stay_finite_and_nan_is_not_hidden(vectors):
+    attend = native_tree_attention(3, 1, 16)(torch.arange(70), torch.full((70,), 70))
+    layer, query, key, value = AttentionLayer(0, 1e4, None, None), drawn(1, 3, 70, 16), *drawn(2, 1, 1, 70, 16)
+    exact = TreeAttention.of_sequence(70, query.device)(layer, query.double(), key.double(), value.double())
+    assert_rounded(attend(layer, query, key, value), exact)
+    key[0, 0, 40, 3] = torch.nan
+    output = attend(layer, query, key, value)[0]
+    assert output[40:].isnan().all() and output[:40].isfinite().all()
+
+
+@pytest.mark.parametrize("rows", [1, 5, 700])
+def test_a_fused_norm_and_its_gradients(vectors, rows):
+    fused, plain = LlamaRMSNorm(48, 0.1), LlamaRMSNorm(48, 0.1)
+    fuse_norms(fused)
+    assert "forward" in vars(fused)
+    results = []
+    for norm in (fused, plain):
+        norm.weight.data, states = drawn(48), drawn(1, rows, 48).requires_grad_()
+        output = norm(states)
+        results.append([output, *torch.autograd.grad(output, [states, norm.weight], drawn(rows, 48)[None])])
+    for actual, expected in zip(*results, strict=True):
+        assert_rounded(actual, expected)
+
+
+def test_a_norm_that_computes_otherwise_under_the_name_is_left_alone():
+    class ShiftedRMSNorm(LlamaRMSNorm):
+        def forward(self, states):
+            return super().forward(states - states.mean(-1, keepdim=True))
+
+    norm = ShiftedRMSNorm(48)
+    fuse_norms(norm)
+    assert "forward" not in vars(norm)
+
+
+@pytest.mark.parametrize(
+    ("compiler", "reason"),
+    [("no-such-compiler", "cannot run no-such-compiler"), ("gcc -mno-avx", "neither AVX2 nor AVX-512")],
+)
+def test_without_a_kernel_torch_multiplies_and_the_log_says_why(monkeypatch, caplog, compiler, reason):
+    monkeypatch.setenv("CC", compiler)
+    with forget_kernels(), caplog.at_level(logging.INFO):
+        assert products.product_for(drawn(32, 16)) is torch.nn.functional.linear
+    assert reason in caplog.text
+
+
+def test_a_kernel_that_computes_wrongly_is_never_used(tmp_path, monkeypatch, caplog):
+    sources = shutil.copytree(build._SOURCES, tmp_path / "sources")
+    (sources / "linear.c").write_text((sources / "linear.c").read_text().replace("[v] += weight", "[v] -= weight"))
+    monkeypatch.setattr(build, "_SOURCES", sources)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    with forget_kernels(), caplog.at_level(logging.INFO):
+        assert products.product_for(drawn(32, 16)) is torch.nn.functional.linear
+    assert "disagrees with torch" in caplog.text
+
+
+def test_a_cache_that_cannot_be_written_costs_only_speed(tmp_path, monkeypatch, caplog):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    with forget_kernels(), caplog.at_level(logging.INFO):
+        assert products.product_for(drawn(32, 16)) is torch.nn.functional.linear
+    assert str(tmp_path / "file") in caplog.text
