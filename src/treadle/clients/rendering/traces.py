@@ -9,6 +9,7 @@ from treadle.clients.history import add_history
 from treadle.clients.rendering.excerpts import excerpt
 from treadle.clients.rendering.layout import lay_out, set_tokens
 from treadle.clients.rendering.renderer import Renderer
+from treadle.clients.rendering.template import PROBE_QUESTION, TemplateError
 from treadle.core.codec import Ints
 from treadle.core.messages import Message, ToolSchema
 from treadle.core.node import Node
@@ -35,16 +36,31 @@ def _add_reply(
 ) -> None:
     layout = lay_out(renderer, trace, history, tools)
     history = excerpt(renderer.template, history, len(history))
-    text, start, end_token = renderer.split_reply(history, reply.message, tools)
-    if unused := renderer.template.text(history, tools, True)[start:]:
-        # The generation prompt opens something, such as reasoning, that this reply does not have.
-        header = renderer.tokenizer.decode(layout.generation_prompt).removesuffix(unused)
+    header = renderer.tokenizer.decode(layout.generation_prompt)
+    text, start, end_token, unused = _split(renderer, history, reply.message, tools, header)
+    if unused:
+        header = header.removesuffix(unused)
         layout = replace(layout, generation_prompt=np.array(renderer.tokenizer.encode(header), np.int32))
     node = Node(
         parent=layout.add_to(trace, tools), message=reply.message, finish_reason=reply.finish_reason, usage=reply.usage
     )
     set_tokens(node, layout.generation_prompt, _reply_ids(renderer, text, start, end_token, reply))
     trace.add_node(node)
+
+
+def _split(
+    renderer: Renderer, history: list[Message], reply: Message, tools: list[ToolSchema] | None, header: str
+) -> tuple[str, int, str, str]:
+    """As `split_reply`, and then what `header` opens that this reply does not have, such as reasoning."""
+    # gpt-oss rewrites the history once an answer follows it, which hides where that answer starts.
+    for context in (history, [PROBE_QUESTION]):
+        text, start, end_token = renderer.split_reply(context, reply, tools)
+        unused = renderer.template.text(context, tools, True)[start:]
+        if header.endswith(unused) and (
+            context is history or text[start:] + end_token in renderer.template.text([*history, reply], tools, False)
+        ):
+            return text, start, end_token, unused
+    raise TemplateError("the chat template rewrites what comes before a reply, so the reply's tokens cannot be found")
 
 
 def _reply_ids(renderer: Renderer, text: str, start: int, end_token: str, reply: Node) -> Ints:
