@@ -1,7 +1,8 @@
 """Training samples: a trace's branches as flat token sequences."""
 
 from collections.abc import Iterable
-from typing import Self
+from dataclasses import dataclass
+from typing import Any, Generic, Self, TypeVar, cast
 
 import msgspec
 import numpy as np
@@ -11,19 +12,41 @@ from treadle.core.images import Images, images_at
 from treadle.core.node import STREAMS, Node, image_spans
 from treadle.core.trace import Trace
 
+T = TypeVar("T", Ints, Floats)
 
-class Sample(msgspec.Struct, kw_only=True, eq=False):
-    """One branch. Entry i of each array is about token i, which is predicted from the tokens before it."""
 
-    token_ids: Ints
-    logprobs: Floats
-    temperatures: Floats
+class _Array(Generic[T]):
+    """A field that is given an array, or its start and its end. Those are kept apart, and joined for each reader."""
+
+    def __set_name__(self, _: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, sample: "Sample", value: T | tuple[T, T]) -> None:
+        vars(sample)[self._name] = value
+
+    def __get__(self, sample: "Sample | None", _: type) -> T:
+        if sample is None:
+            raise AttributeError(self._name)  # Tells `dataclass` that there is no default.
+        value = vars(sample)[self._name]
+        return cast(T, np.concatenate(value) if isinstance(value, tuple) else value)
+
+
+@dataclass(kw_only=True, eq=False)
+class Sample:
+    """One branch. Entry i of each array is about token i, which is predicted from the tokens before it.
+
+    The branches of a trace share memory, so the arrays are only for reading.
+    """
+
+    token_ids: _Array[Ints] = _Array()
+    logprobs: _Array[Floats] = _Array()
+    temperatures: _Array[Floats] = _Array()
     """What each token was sampled at, and 1 where it was not sampled. `ce` and `ref_logprobs` always use 1."""
-    advantages: Floats
-    rl_weights: Floats
-    ce_weights: Floats
-    ref_kl_weights: Floats
-    ref_logprobs: Floats
+    advantages: _Array[Floats] = _Array()
+    rl_weights: _Array[Floats] = _Array()
+    ce_weights: _Array[Floats] = _Array()
+    ref_kl_weights: _Array[Floats] = _Array()
+    ref_logprobs: _Array[Floats] = _Array()
     nodes: list[int]
     """The trace's nodes that the tokens came from, in order."""
     images: Images | None = None
@@ -53,34 +76,36 @@ def to_samples(trace: Trace) -> list[Sample]:
     """One sample for each branch. A node that several branches hold carries loss only in the first."""
     for node in trace.nodes:
         _check_trainable(node)
-    # A trace that forks on every turn has as many branches as turns, so each node's arrays are made only once.
-    token_ids = [np.zeros(0, np.int32) if node.token_ids is None else node.token_ids for node in trace.nodes]
-    logprobs = [np.zeros(0, np.float32) if node.logprobs is None else node.logprobs for node in trace.nodes]
-    temperatures = [_temperatures(node) for node in trace.nodes]
+    # A trace that forks on every turn has as many branches as turns. So that it takes no more memory than its nodes,
+    # a branch starts with a view of the newest one's arrays, or of zeros.
+    leaves = trace.leaves
+    trunk = trace.path_to(leaves[-1]) if leaves else []
+    trunk_arrays, in_trunk = _recorded([trace.nodes[index] for index in trunk]), set(trunk)
+    ends: dict[int | None, int] = {None: 0}
+    for index, node in enumerate(trace.nodes):
+        ends[index] = ends[node.parent] + node.num_tokens
+    zeros = np.zeros(max(ends.values()), np.float32)
     has_images = any(node.images for node in trace.nodes)
     samples = []
     claimed: set[int] = set()
-    for leaf in trace.leaves:
-        path = trace.path_to(leaf)
-        ids = np.concatenate([token_ids[index] for index in path], dtype=np.int32)
-        if not len(ids):
+    for leaf in leaves:
+        if not ends[leaf]:
             continue
-        streams = _streams([trace.nodes[index] for index in path if index not in claimed], len(ids))
+        path = trace.path_to(leaf)
+        off_trunk = [trace.nodes[index] for index in path if index not in in_trunk]
+        unclaimed = [trace.nodes[index] for index in path if index not in claimed]
         claimed.update(path)
-        nodes = [trace.nodes[index] for index in path]
-        spans = image_spans(nodes) if has_images else []
+        on_trunk = ends[off_trunk[0].parent] if off_trunk else ends[leaf]
+        without_loss = ends[unclaimed[0].parent]
+        streams = _streams(unclaimed)
+        nodes = [trace.nodes[index] for index in path] if has_images else []
+        spans = image_spans(nodes)
         for span in spans:  # An image is given, and its placeholders are nothing to predict.
-            streams["ce_weights"][span.start : span.end] = 0
-        samples.append(
-            Sample(
-                token_ids=ids,
-                logprobs=np.concatenate([logprobs[index] for index in path], dtype=np.float32),
-                temperatures=np.concatenate([temperatures[index] for index in path]),
-                nodes=path,
-                images=images_at(spans, (node.message for node in nodes)),
-                **streams,
-            )
-        )
+            if span.start >= without_loss:
+                streams["ce_weights"][span.start - without_loss : span.end - without_loss] = 0
+        arrays = {name: _pair(trunk_arrays[name][:on_trunk], own) for name, own in _recorded(off_trunk).items()}
+        arrays |= {name: _pair(zeros[:without_loss], own) for name, own in streams.items()}
+        samples.append(Sample(nodes=path, images=images_at(spans, (node.message for node in nodes)), **arrays))
     return samples
 
 
@@ -100,14 +125,31 @@ def _check_trainable(node: Node) -> None:
             raise ValueError(f"a node has {name} on tokens that were not sampled, and so have no sampling logprob")
 
 
-def _streams(last_nodes: list[Node], length: int) -> dict[str, Floats]:
-    """Those of a branch of `length` tokens, with 0 before its `last_nodes`."""
+def _pair(start: np.ndarray, end: np.ndarray) -> Any:
+    return (start, end) if len(start) and len(end) else start if len(start) else end
+
+
+def _recorded(nodes: list[Node]) -> dict[str, np.ndarray]:
+    return {
+        "token_ids": _joined([node.token_ids for node in nodes], np.int32),
+        "logprobs": _joined([node.logprobs for node in nodes], np.float32),
+        "temperatures": _joined([_temperatures(node) for node in nodes], np.float32),
+    }
+
+
+def _joined(parts: Iterable[np.ndarray | None], dtype: type) -> np.ndarray:
+    return np.concatenate([np.zeros(0, dtype), *(part for part in parts if part is not None)], dtype=dtype)
+
+
+def _streams(nodes: list[Node]) -> dict[str, Floats]:
+    length = sum(node.num_tokens for node in nodes)
     streams = {name: np.zeros(length, np.float32) for name in STREAMS}
-    for node in reversed(last_nodes):
+    start = 0
+    for node in nodes:
         for name, stream in streams.items():
             if (values := getattr(node, name)) is not None:
-                stream[length - node.num_tokens : length] = values
-        length -= node.num_tokens
+                stream[start : start + node.num_tokens] = values
+        start += node.num_tokens
     return streams
 
 

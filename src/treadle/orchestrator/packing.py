@@ -4,7 +4,7 @@ Sorting branches puts them in depth-first order. After that, all that a branch s
 with the one just before it, so one pass over the tokens builds the trees.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
@@ -36,11 +36,34 @@ class PackedBatch:
     def computed_tokens(self) -> int:
         return sum(len(batch.token_ids) for batch in self.micro_batches if len(batch.targets.positions))
 
-    def unpack(self, values: Floats) -> list[Floats]:
+    def unpack(self, values: Floats) -> "PerSample":
         """From one value for each target to one array for each sample, with 0 where a token carries no loss."""
-        flat = np.zeros(self.total_tokens, np.float32)
-        flat[self.origins] = values
-        return [flat[start:end] for start, end in pairwise(self.sample_starts)]
+        order = self.origins.argsort()
+        return PerSample(self.origins[order], values[order], self.sample_starts)
+
+
+@dataclass(frozen=True)
+class PerSample:
+    """Makes each array when it is asked for, since all together are as long as the batch's branches laid end to end."""
+
+    origins: np.ndarray
+    """Ascending."""
+    values: Floats
+    sample_starts: list[int]
+
+    def __len__(self) -> int:
+        return len(self.sample_starts) - 1
+
+    def __iter__(self) -> Iterator[Floats]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, index: int) -> Floats:
+        index = range(len(self))[index]
+        start, end = self.sample_starts[index : index + 2]
+        own = slice(*self.origins.searchsorted([start, end]))
+        array = np.zeros(end - start, np.float32)
+        array[self.origins[own] - start] = self.values[own]
+        return array
 
 
 @dataclass(frozen=True)
@@ -49,13 +72,24 @@ class _Branch:
     start: int
     targets: np.ndarray
     """The indices of the sample's tokens that carry loss."""
-    keys: Ints
-    """What branches are compared by: the sample's tokens, but with each image's own number for its first."""
+    image_numbers: dict[int, int]
+    """For the first token of each image, a number that is that image's own."""
 
     @property
-    def inputs(self) -> Ints:
+    def length(self) -> int:
         """No loss depends on the last target itself as an input, nor on anything after it."""
-        return self.keys[: self.targets[-1]]
+        return int(self.targets[-1])
+
+    def keys(self) -> Ints:
+        """What branches are compared by. It is not kept, since a trace's branches repeat each other."""
+        keys = self.sample.token_ids
+        if self.image_numbers:
+            keys = keys.copy()
+            keys[list(self.image_numbers)] = list(self.image_numbers.values())
+        return keys[: self.length]
+
+    def __lt__(self, other: "_Branch") -> bool:
+        return self.keys().tobytes() < other.keys().tobytes()
 
 
 def pack(
@@ -68,7 +102,7 @@ def pack(
     starts = [0, *accumulate(len(sample.token_ids) for sample in samples)]
     numbers: dict[tuple[str, Grid], int] = {}
     branches = [
-        _Branch(sample, start, np.flatnonzero(sample.carries_loss), _keys(sample, numbers))
+        _Branch(sample, start, np.flatnonzero(sample.carries_loss), _image_numbers(sample, numbers))
         for sample, start in zip(samples, starts, strict=False)
     ]
     branches = [branch for branch in branches if len(branch.targets)]
@@ -77,9 +111,9 @@ def pack(
     if any(branch.targets[0] == 0 for branch in branches):
         raise RunError("the first token of a branch has a loss weight, but nothing comes before it to predict it from")
 
-    branches.sort(key=lambda branch: branch.inputs.tobytes())
-    shared = [0, *(_common_length(a.inputs, b.inputs) for a, b in pairwise(branches))]
-    lengths = [len(branch.inputs) for branch in branches]
+    branches.sort()
+    shared = [0, *(_common_length(a.keys(), b.keys()) for a, b in pairwise(branches))]
+    lengths = [branch.length for branch in branches]
     passes = plan_passes(lengths, shared, max_tokens if shares_prefixes else 0, ranks, pair_cost)
     unsent = {digest: file for sample in samples if sample.images for digest, file in sample.images.files.items()}
     merged = [
@@ -89,13 +123,9 @@ def pack(
     return PackedBatch([batch for batch, _ in merged], np.concatenate([origins for _, origins in merged]), starts)
 
 
-def _keys(sample: Sample, numbers: dict[tuple[str, Grid], int]) -> Ints:
-    if sample.images is None:
-        return sample.token_ids
-    keys = sample.token_ids.copy()
-    for span in sample.images.spans:
-        keys[span.start] = numbers.setdefault(span.key, -1 - len(numbers))
-    return keys
+def _image_numbers(sample: Sample, numbers: dict[tuple[str, Grid], int]) -> dict[int, int]:
+    spans = sample.images.spans if sample.images else []
+    return {span.start: numbers.setdefault(span.key, -1 - len(numbers)) for span in spans}
 
 
 def _common_length(a: Ints, b: Ints) -> int:
@@ -114,21 +144,19 @@ def _idle() -> tuple[MicroBatch, np.ndarray]:
 
 def _merge(branches: list[_Branch], shared: list[int], unsent: dict[str, bytes]) -> tuple[MicroBatch, np.ndarray]:
     """One micro-batch of sorted branches, and its targets' origins. It takes the files that it needs from `unsent`."""
-    size = sum(len(branch.inputs) for branch in branches) - sum(shared)
+    size = sum(branch.length for branch in branches) - sum(shared)
     token_ids, depths, subtree_end = np.empty(size, np.int32), np.empty(size, np.int32), np.full(size, size, np.int32)
     path = np.zeros(0, np.int32)  # Where the tokens of the latest branch lie in the micro-batch.
     end = 0
     positions = []
     spans: list[ImageSpan] = []
     for branch, common in zip(branches, shared, strict=True):
-        start, end = end, end + len(branch.inputs) - common
+        start, end = end, end + branch.length - common
         subtree_end[path[common:]] = start
-        token_ids[start:end] = branch.sample.token_ids[common : len(branch.inputs)]
+        token_ids[start:end] = branch.sample.token_ids[common : branch.length]
         if branch.sample.images:
-            spans += [
-                s.moved(start - common) for s in branch.sample.images.spans if common <= s.start < len(branch.inputs)
-            ]
-        depths[start:end] = np.arange(common, len(branch.inputs))
+            spans += [s.moved(start - common) for s in branch.sample.images.spans if common <= s.start < branch.length]
+        depths[start:end] = np.arange(common, branch.length)
         path = np.concatenate([path[:common], np.arange(start, end, dtype=np.int32)])
         positions.append(path[branch.targets - 1])
 
