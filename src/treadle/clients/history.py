@@ -1,13 +1,17 @@
 """Finds a conversation in a trace's tree, so that each message is stored once."""
 
 import json
+import operator
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 from treadle.core.messages import Message, ToolSchema, text_of
 from treadle.core.node import Node
 from treadle.core.trace import Trace
+
+_NO_CONTENT = {"content": None}
 
 
 def add_history(trace: Trace, messages: Sequence[Message], tools: list[ToolSchema] | None) -> int | None:
@@ -37,9 +41,12 @@ def match_history(trace: Trace, messages: Sequence[Message], tools: list[ToolSch
         return (nodes[root].tools or None) == (tools or None)
 
     newest = trace.path_to(len(nodes) - 1)
-    carries_on = len(newest) <= len(messages) and all(nodes[i].message is messages[at] for at, i in enumerate(newest))
-    if carries_on and opens(newest[0]):
-        return newest
+    if opens(newest[0]):
+        stored = [nodes[index].message for index in newest]
+        if len(stored) <= len(messages) and all(map(operator.is_, stored, messages)):
+            return newest
+        if len(newest) == len(nodes):  # Without a fork there is no tie.
+            return newest[: len(list(takewhile(bool, map(same_message, stored, messages))))]
 
     children = defaultdict(list)
     for index, node in enumerate(nodes):
@@ -68,6 +75,8 @@ def same_message(stored: Message, given: Message) -> bool:
     """Sees through what client libraries do to a message: added empty fields, reformatted JSON, omitted reasoning."""
     if stored is given or stored == given:
         return True
+    if not stored.get("content") and not given.get("content") and stored | _NO_CONTENT == given | _NO_CONTENT:
+        return True  # The usual fate of a call, which a program sends back on every turn.
     reasoning = given.get("reasoning_content")
     if _meaning(stored) != _meaning(given) or (reasoning and reasoning != stored.get("reasoning_content")):
         return False

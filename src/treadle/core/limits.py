@@ -29,8 +29,13 @@ def check_nesting(value: Any) -> None:
     for _ in range(MAX_NESTING):
         if not level:
             return
-        entries = (entry for outer in level for entry in (outer.values() if isinstance(outer, dict) else outer))
         # By identity, so that a value which holds itself twice does not double at each level.
-        level = list({id(entry): entry for entry in entries if isinstance(entry, _CONTAINERS)}.values())
+        inner = {
+            id(entry): entry
+            for outer in level
+            for entry in (outer.values() if isinstance(outer, dict) else outer)
+            if type(entry) is not str and isinstance(entry, _CONTAINERS)  # Most are text, and that test is quicker.
+        }
+        level = list(inner.values())
     if level:
         raise ValueError(TOO_DEEP)

@@ -50,6 +50,8 @@ def _as_asked(reply: Node, request: Request, model: str) -> Answer:
 
 def _with_tool_images_apart(messages: list[Message]) -> list[Message]:
     """Chat APIs take images only from the user, so those of a run of tool results follow it as a user's message."""
+    if not any(message["role"] == "tool" and isinstance(message["content"], list) for message in messages):
+        return messages
     arranged: list[Message] = []
     for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
         images: list[Json] = []
