@@ -57,6 +57,6 @@ def lines_per_group(batch_size, lag):
     return events["line"] / (2 * batch_size / 8)
 
 
-@pytest.mark.parametrize("lag", [0, 8])
+@pytest.mark.parametrize("lag", [0, 1, 2, 8])
 def test_dispatching_a_group_takes_no_more_work_with_more_in_flight(lag):
     assert lines_per_group(1280, lag) < 1.2 * lines_per_group(128, lag)

@@ -166,3 +166,16 @@ def test_no_step_waits_for_episodes_that_cannot_go_stale():
     plain, exempt = (simulate(uneven(0), steps=30, max_off_policy_steps=4, never_stale=n) for n in ((), ("s0",)))
     assert exempt.now < plain.now
     assert max(exempt.lags) > 4
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_running_counts_choose_as_a_pass_over_the_groups_does(monkeypatch, seed):
+    def run():
+        rng = random.Random(seed)
+        settings = {"batch_size": rng.randint(4, 32), "max_off_policy_steps": rng.choice([1, 2, 4])}
+        sizes, never_stale = [rng.randint(1, 4), rng.choice([1, 4])], rng.choice([(), ("s1",)])
+        return simulate(lambda _: rng.lognormvariate(-2, 1.2), 15, 0.1, sizes, never_stale, **settings)
+
+    counted = run()
+    monkeypatch.setattr(Dispatcher, "_older_have_places", lambda *_: False)
+    assert run() == counted

@@ -125,7 +125,7 @@ class Dispatcher:
             return False
         rest = demand._replace(room=max(0, demand.room - finished.ticket.size))
         is_warming = now < self._warmup_end and not all(self._is_warm.values())
-        if not is_warming and self._all_have_places(rest):
+        if not is_warming and self._older_have_places(finished, rest):
             return False
         older = list(takewhile(lambda flight: flight is not finished, self._flights))
         patience = self._patience(now)
@@ -141,10 +141,14 @@ class Dispatcher:
                 queued += flight.ticket.size
         return False
 
-    def _all_have_places(self, demand: Demand) -> bool:
-        """Whether each group fits in a batch while it is fresh, even behind all that go stale no later."""
-        steps = (step for step in self._flights.last_fresh_steps if demand.step <= step <= self._max_steps)
-        return all(self._flights.episodes(demand.step, step) <= _places(demand, step) for step in steps)
+    def _older_have_places(self, finished: Flight, rest: Demand) -> bool:
+        """Whether each group that may be older fits in a batch while fresh, even behind all that go stale no later."""
+        last = finished.last_fresh_step
+        return all(
+            self._flights.episodes(rest.step, step) - finished.ticket.size * (step == last) <= _places(rest, step)
+            for step in self._flights.last_fresh_steps
+            if rest.step <= step <= min(last, self._max_steps)
+        )
 
     def _patience(self, now: float) -> float:
         """The age at which a group is a straggler: well past the duration of all but the slowest few.
