@@ -1,46 +1,18 @@
-"""A long episode's work, counted in messages rendered and characters encoded."""
+"""A long episode's work, counted in messages rendered, characters encoded and bytes held."""
 
-import random
-from collections import Counter
+import tracemalloc
 
+import numpy as np
 import pytest
 
+from tests.growth.templates import AHEAD, BACKWARDS, COUNTING
 from tests.support.long_episodes import CALL, SENTENCE, THOUGHT, long_episodes
-from tests.support.scripted import tool_call
-from tests.support.tokenizers import CHATML, THINKING, tiny_tokenizer
-from treadle.clients import history
-from treadle.clients.config import RendererConfig
-from treadle.clients.rendering.layout import lay_out
-from treadle.clients.rendering.queries import query_test
-from treadle.clients.rendering.renderer import Renderer
-from treadle.clients.rendering.template import ChatTemplate
-from treadle.clients.rendering.tokenizer import Tokenizer, TokenizerSpec
-from treadle.clients.rendering.traces import tokenize_trace
-from treadle.core.codec import to_json
+from tests.support.tokenizers import CHATML, THINKING
+from treadle.core.node import STREAMS, Node
+from treadle.core.samples import to_samples
 from treadle.core.task import Task
 from treadle.core.trace import Trace
-
-# Searches backwards, and passes over a user's message that starts with "!".
-BACKWARDS = (
-    "{% set seen = namespace(looking=true, user=messages | length - 1) %}"
-    "{% for m in messages[::-1] %}{% set at = messages | length - 1 - loop.index0 %}"
-    "{% if seen.looking and m.role == 'user' and not m.content.startswith('!') %}"
-    "{% set seen.looking = false %}{% set seen.user = at %}{% endif %}{% endfor %}"
-) + THINKING.partition("{% endfor %}")[2]
-
-
-@pytest.fixture
-def work(monkeypatch):
-    counts = Counter()
-
-    def count(owner, method, name, size):
-        original = getattr(owner, method)
-        monkeypatch.setattr(owner, method, lambda *args: counts.update({name: size(*args)}) or original(*args))
-
-    count(ChatTemplate, "text", "rendered", lambda _, messages, *rest: len(messages))
-    count(Tokenizer, "encode_pieces", "encoded", lambda _, text, starts: len(text) - starts[0])
-    count(history, "_canonical_json", "parsed", lambda _: 1)
-    return counts
+from treadle.orchestrator.packing import pack
 
 
 @pytest.mark.parametrize(
@@ -50,6 +22,9 @@ def work(monkeypatch):
         pytest.param(CHATML, CALL, True, id="gateway"),
         pytest.param(BACKWARDS, THOUGHT + CALL, False, id="reasoning that is kept"),
         pytest.param(THINKING, THOUGHT + "A", True, id="reasoning that is dropped"),
+        pytest.param(COUNTING, THOUGHT + "A", False, id="a search through a macro"),
+        pytest.param(AHEAD, THOUGHT + CALL, False, id="calls that no answer follows"),
+        pytest.param(AHEAD, SENTENCE, False, id="answers"),
     ],
 )
 async def test_a_turn_costs_no_more_in_a_long_episode(tmp_path, work, template, reply, gateway):
@@ -66,69 +41,52 @@ async def test_a_turn_costs_no_more_in_a_long_episode(tmp_path, work, template, 
     assert all(long[name] <= 12 * short[name] for name in long), totals
 
 
-def renderer_for(template):
-    return Renderer("tiny", TokenizerSpec.of(tiny_tokenizer(template)), RendererConfig())
+def add_node(trace, rng, parent, size, is_reply):
+    node = Node(
+        parent=parent,
+        message={"role": "assistant" if is_reply else "user", "content": ""},
+        finish_reason="stop" if is_reply else None,
+        temperature=0.5 if is_reply else None,
+        token_ids=rng.integers(100, size=size, dtype=np.int32),
+        mask=np.full(size, is_reply),
+        logprobs=-rng.random(size, np.float32) * is_reply,
+    )
+    for name in STREAMS if is_reply else ():
+        setattr(node, name, 1 + rng.random(size, np.float32))
+    return trace.add_node(node)
 
 
-def random_conversation(rng, length):
-    thinks, calls = rng.choice([0.1, 0.5, 1]), rng.choice([0.5, 0.9])
-    messages = [{"role": "user", "content": "!"}]
-    while len(messages) < length:
-        number, is_call = len(messages), rng.random() < calls
-        reply = tool_call("look", {}, f"call_{number}") if is_call else {"role": "assistant", "content": f"a{number}"}
-        messages.append(reply | ({"reasoning_content": f"r{number}"} if rng.random() < thinks else {}))
-        if is_call:
-            messages += [{"role": "tool", "tool_call_id": f"call_{number}", "content": "t"}] * rng.choice([1, 2])
-        else:
-            messages.append({"role": "user", "content": rng.choice(["q", "q", "!"])})
-    return messages
+def test_a_fork_on_every_turn_takes_memory_for_its_distinct_tokens_alone():
+    def peak_bytes(turns):
+        trace, rng, parent = Trace(task=Task()), np.random.default_rng(0), None
+        for _ in range(turns):
+            parent = add_node(trace, rng, parent, 200, is_reply=False)
+            add_node(trace, rng, parent, 200, is_reply=True)
+        tracemalloc.start()
+        try:
+            samples = to_samples(trace)
+            packed = pack(samples, 2**20)
+            logprobs = packed.unpack(np.ones(len(packed.origins), np.float32))
+            assert sum(values.sum() for values in logprobs) == 200 * turns
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak_bytes(200) <= 11 * peak_bytes(20)
 
 
-@pytest.mark.parametrize("template", [CHATML, THINKING, BACKWARDS], ids=["local", "forwards", "backwards"])
-def test_excerpts_give_the_tokens_and_forks_of_the_whole_conversation(work, template):
-    renderer, whole = renderer_for(template), renderer_for(template)
-    whole.template.is_local, whole.template.last_query = False, lambda _: None
-    rendered = Counter()
-    for seed in range(6):
-        messages, results = random_conversation(random.Random(seed), 40), []
-        for each in (renderer, whole):
-            work.clear()
-            at_once = lay_out(each, Trace(task=Task()), messages, None)
-            results.append(to_json([at_once.added, tokenize_trace(each, Trace.from_messages(messages)).nodes]))
-            rendered[each] += work["rendered"]
-        assert results[0] == results[1]
-    assert rendered[renderer] < rendered[whole]
-
-
-def test_a_long_chat_gets_its_tokens_without_being_rendered_for_each_reply(work):
-    renderer, rendered = renderer_for(CHATML), []
-    for turns in (20, 200):
-        work.clear()
-        messages = [{"role": role, "content": "cat"} for _ in range(turns) for role in ("user", "assistant")]
-        tokenize_trace(renderer, Trace.from_messages(messages))
-        rendered.append(work["rendered"])
-    assert 0 < rendered[1] <= 12 * rendered[0]
-
-
-@pytest.mark.parametrize(
-    ("template", "old", "new"),
-    [
-        (THINKING, "loop.index0 > seen.user", "loop.index0 > seen.user - 8"),
-        (THINKING, "loop.index0 > seen.user", "loop.index > seen.user"),
-        (THINKING, "{{ m.content }}", "{{ m.content }}{{ seen.user }}"),
-        (THINKING, "{{ m.content }}", "{{ m.content }}{{ loop.index }}"),
-        (THINKING, "c.function | tojson", "(loop.index0 > seen.user) | string"),
-        (THINKING, "m.role == 'user'", "m.role == 'tool'"),
-        (THINKING, "m.role == 'user'", "m.role == 'user' and loop.index0 < 50"),
-        (THINKING, "m.role == 'user'", "m.role == 'user' and not seen.user"),
-        (THINKING, "{% if tools %}", "{% set messages = messages[1:] %}{% if tools %}"),
-        (BACKWARDS, "looking=true", "looking=false"),
-        (BACKWARDS, "{% set seen.looking = false %}", ""),
-        (BACKWARDS, "- 1 - loop.index0", "- 9 - loop.index0"),
-        (BACKWARDS, "{{ m.content }}", "{{ m.content }}{{ seen.looking }}"),
-    ],
-    ids=lambda text: text if len(text) < 60 else "",
-)
-def test_a_template_that_does_more_than_find_the_last_query_is_rendered_whole(template, old, new):
-    assert query_test(template)({"role": "user", "content": "q"})
-    assert query_test(template.replace(old, new)) is None
+@pytest.mark.parametrize("seed", range(20))
+def test_branches_that_share_memory_read_as_their_nodes_laid_end_to_end(seed):
+    trace, rng = Trace(task=Task()), np.random.default_rng(seed)
+    for count in range(12):
+        parent = int(rng.integers(count)) if count and rng.random() < 0.9 else None
+        add_node(trace, rng, parent, rng.integers(parent is None, 4), is_reply=bool(rng.random() < 0.5))
+    seen = set()
+    for sample, branch in zip(to_samples(trace), trace.branches, strict=True):
+        assert sample.token_ids.tolist() == [token for node in branch for token in node.token_ids]
+        assert sample.logprobs.tolist() == [value for node in branch for value in node.logprobs]
+        assert sample.temperatures.tolist() == [node.temperature or 1 for node in branch for _ in node.mask]
+        for name in STREAMS:
+            parts = [getattr(n, name) if n.is_reply and n not in seen else [0] * n.num_tokens for n in branch]
+            assert getattr(sample, name).tolist() == [value for part in parts for value in part]
+        seen.update(branch)

@@ -11,13 +11,16 @@ def excerpt(template: ChatTemplate, messages: list[Message], at: int) -> list[Me
     """Leaves out only messages well before `at`, whose text is the same wherever from `at` on the conversation ends."""
     if template.is_local:
         return _without_middle(messages, _OPENING_MESSAGES, at)
-    query = template.last_query(messages[:at])
-    if query is None:
-        return messages
-    # A later query changes how all since this one is written.
-    if template.last_query(messages[at:]) is None:
-        messages = _without_middle(messages, max(_OPENING_MESSAGES, query + 1), at)
-    return _without_middle(messages, _OPENING_MESSAGES, query)
+    boundary = template.last_boundary(messages[:at])
+    if boundary is None:
+        # Without a query, a template falls back on a position of its own choice.
+        if not template.looks_for_answers:
+            return messages
+        boundary = 0
+    # A later boundary changes how all since this one is written.
+    if template.last_boundary(messages[at:]) is None:
+        messages = _without_middle(messages, max(_OPENING_MESSAGES, boundary + 1), at)
+    return _without_middle(messages, _OPENING_MESSAGES, boundary)
 
 
 def _without_middle(messages: list[Message], start: int, end: int) -> list[Message]:

@@ -1,26 +1,39 @@
 """Decides, from a template's source, whether the middle of a long conversation can be left out of a rendering.
 
-That is so when a message's text depends only on itself, its two neighbours, the first messages, and whether its
-position is odd. Every use of the conversation or of the loop that is not listed here counts against it.
+That is so when a message's text depends only on itself, its two neighbours, the reply before it, the first
+messages, and whether its position is odd. Every use of the conversation or of the loop that is not listed here counts
+against it.
 """
 
 import re
+from collections.abc import Collection
 
 from jinja2 import Environment, TemplateSyntaxError, nodes
 
+from treadle.clients.rendering.namespaces import (
+    NUMBERS_IMAGES,
+    drop_scratch_spaces,
+    drop_short_memories,
+    drop_unseen_counts,
+)
 
-def is_local(source: str) -> bool:
-    tree = parse(source)
+
+def is_local(source: str, variables: Collection[str] = ()) -> bool:
+    tree = parse(source, variables)
     return tree is not None and is_local_tree(tree)
 
 
-def parse(source: str) -> nodes.Template | None:
+def parse(source: str, variables: Collection[str]) -> nodes.Template | None:
+    """A tree to judge the template by. `variables` are those that it is given a true value for."""
     try:
         # transformers' `generation` tag only marks text, and a plain Jinja parser does not know it.
         source = re.sub(r"{%[-+]?\s*(end)?generation\s*[-+]?%}", "", source)
-        return Environment(trim_blocks=True, lstrip_blocks=True).parse(source)
+        tree = Environment(trim_blocks=True, lstrip_blocks=True).parse(source)
     except TemplateSyntaxError:
         return None
+    if NUMBERS_IMAGES not in variables:
+        drop_unseen_counts(tree)
+    return tree
 
 
 def is_local_tree(tree: nodes.Template) -> bool:
@@ -28,6 +41,8 @@ def is_local_tree(tree: nodes.Template) -> bool:
     for assignment in tree.find_all(nodes.Assign):
         if isinstance(assignment.target, nodes.Name) and _is_conversation(assignment.node, names):
             names.add(assignment.target.name)
+    drop_scratch_spaces(tree, names)
+    drop_short_memories(tree)
     return _stays_near(tree, names)
 
 
@@ -44,6 +59,8 @@ def _stays_near(node: nodes.Node, names: set[str]) -> bool:
             return _is_conversation(source, names)
         case nodes.Getitem(node=source, arg=index) if _is_conversation(source, names):
             return index in (nodes.Const(0), nodes.Const(1)) or _is_neighbour(index)
+        case nodes.Not(node=source) if _is_conversation(source, names):
+            return True
         case nodes.Getattr(node=nodes.Name(name="loop"), attr="first" | "last" | "previtem" | "nextitem"):
             return True
         case nodes.Mod(left=left, right=nodes.Const(value=2)) if _is_position(left):

@@ -10,6 +10,7 @@ from treadle.clients.errors import ModelError
 from treadle.clients.rendering import tags
 from treadle.clients.rendering.image_tags import NO_IMAGES, ImageTags, has_tags, in_parts
 from treadle.clients.rendering.locality import is_local
+from treadle.clients.rendering.lookahead import is_answer, looks_for_answers
 from treadle.clients.rendering.queries import query_test
 from treadle.clients.rendering.tokenizer import TokenizerSpec
 from treadle.clients.replies import encodable
@@ -58,9 +59,12 @@ class ChatTemplate:
         thought = self._probe([PROBE_QUESTION, {**PROBE_ANSWER, "reasoning_content": "probe_thought"}])
         self._inlines_reasoning = "probe_thought" not in thought and "think>" in self._source
         self.has_reasoning = "think>" in self._source or "reasoning_content" in self._source
-        self.is_local = is_local(self._source) and is_local(self._tool_source)
-        # Without tools of its own, a template is given their results as a user's messages.
-        self._is_query = query_test(self._source) if self.has_tools and self._source == self._tool_source else None
+        given = [name for name, value in self._variables.items() if value]
+        self.is_local = is_local(self._source, given) and is_local(self._tool_source, given)
+        # Without tools of its own, a template is given calls as text, and their results as a user's messages.
+        may_have_boundary = self.has_tools and self._source == self._tool_source
+        self._is_query = query_test(self._source, given) if may_have_boundary else None
+        self.looks_for_answers = may_have_boundary and looks_for_answers(self._source, given)
 
     def text(self, messages: Sequence[Message], tools: list[ToolSchema] | None, add_generation_prompt: bool) -> str:
         if not messages:
@@ -74,8 +78,10 @@ class ChatTemplate:
         except ImageError as error:
             raise TemplateError(str(error)) from None
 
-    def last_query(self, messages: Sequence[Message]) -> int | None:
-        """Where the template would find the last query, if it is one that looks far for nothing else."""
+    def last_boundary(self, messages: Sequence[Message]) -> int | None:
+        """The last query or answer, if the template looks far only to tell which side of that a message is on."""
+        if self.looks_for_answers:
+            return next((at for at in reversed(range(len(messages))) if is_answer(messages[at])), None)
         if self._is_query is None:
             return None
         for at in reversed(range(len(messages))):

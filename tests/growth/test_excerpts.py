@@ -1,0 +1,166 @@
+"""Which templates are rendered in excerpts, and that excerpts give the tokens of the whole."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from tests.growth.templates import AHEAD, BACKWARDS, COUNTING
+from tests.support.scripted import tool_call
+from tests.support.tokenizers import CHATML, HEADER, THINKING, tiny_tokenizer
+from treadle.clients.config import RendererConfig
+from treadle.clients.rendering.layout import lay_out
+from treadle.clients.rendering.locality import is_local
+from treadle.clients.rendering.lookahead import looks_for_answers
+from treadle.clients.rendering.queries import query_test
+from treadle.clients.rendering.renderer import Renderer
+from treadle.clients.rendering.template import TemplateError
+from treadle.clients.rendering.tokenizer import TokenizerSpec
+from treadle.clients.rendering.traces import tokenize_trace
+from treadle.core.codec import to_json
+from treadle.core.task import Task
+from treadle.core.trace import Trace
+
+
+def renderer_for(template, **variables):
+    return Renderer("tiny", TokenizerSpec.of(tiny_tokenizer(template)), RendererConfig(template_kwargs=variables))
+
+
+def random_conversation(rng, length, opening):
+    thinks, calls = rng.choice([0.1, 0.5, 1]), rng.choice([0.5, 0.9])
+    messages = [{"role": "user", "content": opening}]
+    while len(messages) < length:
+        number, is_call = len(messages), rng.random() < calls
+        call = tool_call(rng.choice(["look", "see"]), {}, f"call_{number}")
+        reply = call if is_call else {"role": "assistant", "content": f"a{number}"}
+        messages.append(reply | ({"reasoning_content": f"r{number}"} if rng.random() < thinks else {}))
+        if is_call:
+            messages += [{"role": "tool", "tool_call_id": f"call_{number}", "content": "t"}] * rng.choice([1, 2])
+        else:
+            messages.append({"role": "user", "content": rng.choice(["q", "q", "!"])})
+    return messages
+
+
+@pytest.mark.parametrize(
+    "template", [CHATML, THINKING, BACKWARDS, COUNTING, AHEAD], ids=["local", "forwards", "backwards", "macro", "ahead"]
+)
+def test_excerpts_give_the_tokens_and_forks_of_the_whole_conversation(work, template):
+    renderer, whole = renderer_for(template), renderer_for(template)
+    whole.template.is_local = whole.template.looks_for_answers = False
+    whole.template.last_boundary = lambda _: None
+    rendered = Counter()
+    for seed in range(6):
+        messages, results = random_conversation(random.Random(seed), 40, "q" if template is COUNTING else "!"), []
+        for each in (renderer, whole):
+            work.clear()
+            at_once = lay_out(each, Trace(task=Task()), messages, None)
+            results.append(to_json([at_once.added, tokenize_trace(each, Trace.from_messages(messages)).nodes]))
+            rendered[each] += work["rendered"]
+        assert results[0] == results[1]
+    assert rendered[renderer] < rendered[whole]
+
+
+def test_a_long_chat_gets_its_tokens_without_being_rendered_for_each_reply(work):
+    renderer, rendered = renderer_for(CHATML), []
+    for turns in (20, 200):
+        work.clear()
+        messages = [{"role": role, "content": "cat"} for _ in range(turns) for role in ("user", "assistant")]
+        tokenize_trace(renderer, Trace.from_messages(messages))
+        rendered.append(work["rendered"])
+    assert 0 < rendered[1] <= 12 * rendered[0]
+
+
+@pytest.mark.parametrize(
+    ("template", "old", "new"),
+    [
+        (THINKING, "loop.index0 > seen.user", "loop.index0 > seen.user - 8"),
+        (THINKING, "loop.index0 > seen.user", "loop.index > seen.user"),
+        (THINKING, "{{ m.content }}", "{{ m.content }}{{ seen.user }}"),
+        (THINKING, "{{ m.content }}", "{{ m.content }}{{ loop.index }}"),
+        (THINKING, "c.function | tojson", "(loop.index0 > seen.user) | string"),
+        (THINKING, "m.role == 'user'", "m.role == 'tool'"),
+        (THINKING, "m.role == 'user'", "m.role == 'user' and loop.index0 < 50"),
+        (THINKING, "m.role == 'user'", "m.role == 'user' and not seen.user"),
+        (THINKING, "{% if tools %}", "{% set messages = messages[1:] %}{% if tools %}"),
+        (BACKWARDS, "looking=true", "looking=false"),
+        (BACKWARDS, "{% set seen.looking = false %}", ""),
+        (BACKWARDS, "- 1 - loop.index0", "- 9 - loop.index0"),
+        (BACKWARDS, "{{ m.content }}", "{{ m.content }}{{ seen.looking }}"),
+    ],
+    ids=lambda text: text if len(text) < 60 else "",
+)
+def test_a_template_that_does_more_than_find_the_last_query_is_rendered_whole(template, old, new):
+    assert query_test(template)({"role": "user", "content": "q"})
+    assert query_test(template.replace(old, new)) is None
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("{{ text }}", "{{ text }}{{ pictures.n }}"),
+        ("{{ text }}", "{{ text }}{{ bos_token }}"),
+        ("{{ text }}", "{{ text }}{{ messages[0].content }}"),
+        ("pictures.n + 1", "pictures.n + text | length"),
+        ("{% if not messages %}", "{% set add_vision_id = true %}{% if not messages %}"),
+        ("{% if not messages %}", "{% set show = lipsum %}{% if not messages %}"),
+        ("{% if not messages %}", "{% macro show(text) %}!{% endmacro %}{% if not messages %}"),
+        ("said != '!'", "said != bos_token"),
+        ("said != '!'", "at < 50"),
+        ("{% set said =", "{% set at = 3 %}{% set said ="),
+        ("'no query') }}", "'no query') }}{% else %}{{ seen.user }}"),
+    ],
+)
+def test_a_search_whose_macro_or_steps_read_more_than_the_message_is_rendered_whole(old, new):
+    assert [query_test(COUNTING)({"role": "user", "content": text}) for text in ("*q", " ! ")] == [True, False]
+    assert query_test(COUNTING.replace(old, new)) is None
+
+
+def test_a_template_that_is_asked_to_number_images_is_rendered_whole():
+    messages = [{"role": "user", "content": "*"}]
+    assert renderer_for(COUNTING, add_vision_id=False).template.last_boundary(messages) == 0
+    assert renderer_for(COUNTING, add_vision_id=True).template.last_boundary(messages) is None
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("loop.index:", "loop.index + 9:"),
+        (" and 'tool_calls' not in n", ""),
+        ("not in n", "not in n and n.content == m.content"),
+        ("answer.follows = true", "answer.follows = n.content"),
+        ("{% set answer = namespace(follows=false) %}", ""),
+        ("{% set called.tool = '' %}", ""),
+        ("{% set called.tool = '' %}", "{% set called.other = '' %}"),
+        ("called.tool = ''", "called.tool = called.tool + '.'"),
+        ("called.tool = ''", "called.tool = loop.previtem.content"),
+        ("{% elif loop.last %}", "{% elif loop.last or m.content %}"),
+        ("{% if m.role == 'assistant' %}", "{% set m = messages[0] %}{% if m.role == 'assistant' %}"),
+        ("{% if m.role == 'assistant' %}", "{% if m.role == 'user' %}"),
+        ("{% if m.role == 'assistant' %}", "{% set old = called.tool %}{% if m.role == 'assistant' %}"),
+        ("{% if m.tool_calls %}", "{% if m.tool_calls and not called.tool %}"),
+        (HEADER, "{% for m in messages %}{{ called.tool }}{% endfor %}"),
+        ("each in all", "each in messages"),
+        ("{% macro count(all) %}", "{% set tally = namespace(n=0) %}{% macro count(all) %}"),
+    ],
+    ids=lambda text: text[:40],
+)
+def test_a_template_that_does_more_than_look_for_an_answer_is_rendered_whole(old, new):
+    assert looks_for_answers(AHEAD) and not is_local(AHEAD)
+    assert not looks_for_answers(AHEAD.replace(old, new))
+
+
+def test_an_answer_that_rewrites_the_history_gets_its_own_tokens():
+    renderer = renderer_for(AHEAD)
+    call = tool_call("look", {}, "call") | {"reasoning_content": "hmm"}
+    result = {"role": "tool", "tool_call_id": "call", "content": "t"}
+    history = [{"role": "user", "content": "q"}, call, result]
+    chat = Trace.from_messages([*history, {"role": "assistant", "content": "cat"}])
+    [(*before, answer)] = tokenize_trace(renderer, chat).branches
+    assert renderer.tokenizer.decode(answer.token_ids[answer.mask]) == "cat<|im_end|>"
+    context = [*(token for node in before for token in node.token_ids), *answer.token_ids[~answer.mask]]
+    assert renderer.tokenizer.decode(context) == renderer.template.text(history, None, True)
+    assert "hmm" in renderer.tokenizer.decode(context)
+
+    numbered = renderer_for(AHEAD.replace("{% elif loop.last %}", "{% elif loop.last %}{{ loop.index }}"))
+    with pytest.raises(TemplateError, match="rewrites what comes before a reply"):
+        tokenize_trace(numbered, chat)
