@@ -1,6 +1,6 @@
 """One step's batch: groups are graded and filtered as they join it, until it is full."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -75,7 +75,7 @@ class Batch:
         self.episodes += episodes
         return [episode.status for episode in episodes if episode.status]
 
-    def store_trainer_logprobs(self, logprobs: Iterable[Floats]) -> None:
+    def store_trainer_logprobs(self, logprobs: Sequence[Floats]) -> None:
         """Takes one array for each of `branches`."""
         for (_, trace, sample), values in zip(self.branches, logprobs, strict=True):
             carries_loss = sample.carries_loss

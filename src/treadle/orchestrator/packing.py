@@ -4,9 +4,10 @@ Sorting branches puts them in depth-first order. After that, all that a branch s
 with the one just before it, so one pass over the tokens builds the trees.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import overload
 
 import numpy as np
 
@@ -36,14 +37,14 @@ class PackedBatch:
     def computed_tokens(self) -> int:
         return sum(len(batch.token_ids) for batch in self.micro_batches if len(batch.targets.positions))
 
-    def unpack(self, values: Floats) -> "PerSample":
+    def unpack(self, values: Floats) -> Sequence[Floats]:
         """From one value for each target to one array for each sample, with 0 where a token carries no loss."""
         order = self.origins.argsort()
-        return PerSample(self.origins[order], values[order], self.sample_starts)
+        return _PerSample(self.origins[order], values[order], self.sample_starts)
 
 
 @dataclass(frozen=True)
-class PerSample:
+class _PerSample(Sequence[Floats]):
     """Makes each array when it is asked for, since all together are as long as the batch's branches laid end to end."""
 
     origins: np.ndarray
@@ -54,10 +55,13 @@ class PerSample:
     def __len__(self) -> int:
         return len(self.sample_starts) - 1
 
-    def __iter__(self) -> Iterator[Floats]:
-        return (self[index] for index in range(len(self)))
-
-    def __getitem__(self, index: int) -> Floats:
+    @overload
+    def __getitem__(self, index: int) -> Floats: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Floats]: ...
+    def __getitem__(self, index: int | slice) -> Floats | list[Floats]:
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self))[index]]
         index = range(len(self))[index]
         start, end = self.sample_starts[index : index + 2]
         own = slice(*self.origins.searchsorted([start, end]))

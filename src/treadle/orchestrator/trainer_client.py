@@ -1,7 +1,7 @@
 """The orchestrator's side of the trainer: samples go in flat, travel as trees, and results come back flat."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, TypeVar
@@ -31,9 +31,9 @@ class TrainerUnreachable(RunError):
 class StepResult:
     updated: bool
     metrics: dict[str, float]
-    logprobs: Iterable[Floats]
+    logprobs: Sequence[Floats]
     """For each sample, aligned with its tokens: from before the update, and 0 where a token carries no loss."""
-    entropy: Iterable[Floats]
+    entropy: Sequence[Floats]
 
 
 class TrainerClient:
