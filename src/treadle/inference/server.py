@@ -1,10 +1,8 @@
 """The engine over HTTP: token routes for training, and OpenAI's routes for everything else."""
 
 import asyncio
-import hmac
 import ipaddress
 import logging
-import os
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
@@ -16,7 +14,7 @@ from aiohttp.typedefs import Handler, Middleware
 
 from treadle.clients import token_api
 from treadle.clients.token_api import GenerateRequest, ScoreRequest, WeightsUpdate
-from treadle.core.access import shared_token
+from treadle.core.access import bears, shared_token
 from treadle.core.codec import from_wire, to_wire
 from treadle.core.errors import TreadleError, UsageError
 from treadle.core.limits import MAX_REQUEST_BYTES, MIB
@@ -91,7 +89,7 @@ def _guard(token: str | None) -> Middleware:
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
-            if token and request.path != "/health" and not _bears(request, token):
+            if token and request.path != "/health" and not bears(request.headers.get("Authorization", ""), token):
                 raise BadRequest("the engine needs its TREADLE_TOKEN as the key", "invalid_api_key", status=401)
             return await handler(request)
         except BadRequest as error:
@@ -104,10 +102,6 @@ def _guard(token: str | None) -> Middleware:
             return _error(400 if isinstance(error, UsageError) else 500, str(error), None)
 
     return guard
-
-
-def _bears(request: web.Request, token: str) -> bool:
-    return hmac.compare_digest(os.fsencode(request.headers.get("Authorization", "")), os.fsencode(f"Bearer {token}"))
 
 
 def _error(status: int, message: str, code: str | None) -> web.Response:

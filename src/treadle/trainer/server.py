@@ -1,7 +1,6 @@
 """The trainer's HTTP service. Work runs on one thread of its own, so a shared engine keeps serving meanwhile."""
 
 import asyncio
-import hmac
 import logging
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +13,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from treadle.core.access import shared_token
+from treadle.core.access import bears, shared_token
 from treadle.core.codec import from_wire, to_wire
 from treadle.core.errors import TreadleError, UsageError
 from treadle.inference.server import is_loopback
@@ -104,8 +103,7 @@ def _handler(request_type: Any, work: Callable[[Any], object], thread: ThreadPoo
 @web.middleware
 async def _admit(request: web.Request, handler: Handler) -> web.StreamResponse:
     token = shared_token()
-    given = request.headers.get("Authorization", "").encode(errors="replace")
-    if token and not hmac.compare_digest(given, f"Bearer {token}".encode(errors="replace")):
+    if token and not bears(request.headers.get("Authorization", ""), token):
         return web.Response(status=401, text="TREADLE_TOKEN is missing or is not the trainer's")
     # A web page cannot send this type to another origin, so it cannot make the trainer write files.
     if request.content_type != api.CONTENT_TYPE:
