@@ -53,7 +53,7 @@ def test_every_form_of_the_matrix_product_agrees(product, count):
 @pytest.mark.parametrize("settings", [{"mlp_bias": True}, {"model_type": "phi3"}], ids=["biased", "fused gate"])
 def test_a_model_computes_the_same_whichever_product_wins(tmp_path, monkeypatch, settings):
     plain = load_model(ModelConfig(name=str(tiny_model_folder(tmp_path, **settings)), device="cpu"))
-    monkeypatch.setattr("treadle.inference.cpu_modules.product_for", lambda weight: torch.nn.functional.linear)
+    monkeypatch.setattr("treadle.inference.cpu_modules.has_kernel", lambda weight: False)
     for product in PRODUCTS:
         monkeypatch.setattr("treadle.inference.linear.PRODUCTS", [product])
         tuned = with_cpu_modules(plain)

@@ -44,20 +44,25 @@ def assert_rounded(actual, exact):
     assert (actual - exact).abs().max() <= 1e-5 * exact.abs().max()
 
 
+def multiplied(rows, *weights):
+    outs = [torch.full((len(rows), len(weight)), torch.nan) for weight in weights]
+    products.multiply(rows, weights, outs)
+    return torch.cat(outs, 1)
+
+
 @pytest.mark.parametrize("inputs", [16, 208])
-def test_products_of_any_number_of_rows(vectors, inputs):
-    weight = drawn(80, inputs)
-    multiply = products.product_for(weight)
-    assert multiply is not torch.nn.functional.linear
+@pytest.mark.parametrize("sizes", [[16], [80], [48, 16, 32], [32, 7]])
+def test_products_of_any_number_of_rows(vectors, inputs, sizes):
+    weight = drawn(sum(sizes), inputs)
+    assert products.has_kernel(weight[:16])
     for count in range(1, 170):
-        rows = drawn(inputs, count).T[None]
-        assert_rounded(multiply(rows, weight), rows.double() @ weight.double().T)
+        rows = drawn(count, inputs)
+        assert_rounded(multiplied(rows, *weight.split(sizes)), rows.double() @ weight.double().T)
 
 
 def test_a_row_gives_the_same_bits_in_any_small_batch(vectors):
     rows, weight = drawn(64, 208), drawn(80, 208)
-    multiply = products.product_for(weight)
-    assert torch.equal(multiply(rows[40:43], weight), multiply(rows, weight)[40:43])
+    assert torch.equal(multiplied(rows[40:43], weight), multiplied(rows, weight)[40:43])
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "width"), HEAD_SHAPES)
@@ -144,7 +149,7 @@ def test_a_norm_that_computes_otherwise_under_the_name_is_left_alone():
 def test_without_a_kernel_torch_multiplies_and_the_log_says_why(monkeypatch, caplog, compiler, reason):
     monkeypatch.setenv("CC", compiler)
     with forget_kernels(), caplog.at_level(logging.INFO):
-        assert products.product_for(drawn(32, 16)) is torch.nn.functional.linear
+        assert not products.has_kernel(drawn(32, 16))
     assert reason in caplog.text
 
 
@@ -154,7 +159,7 @@ def test_a_kernel_that_computes_wrongly_is_never_used(tmp_path, monkeypatch, cap
     monkeypatch.setattr(build, "_SOURCES", sources)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     with forget_kernels(), caplog.at_level(logging.INFO):
-        assert products.product_for(drawn(32, 16)) is torch.nn.functional.linear
+        assert not products.has_kernel(drawn(32, 16))
     assert "disagrees with torch" in caplog.text
 
 
@@ -162,5 +167,5 @@ def test_a_cache_that_cannot_be_written_costs_only_speed(tmp_path, monkeypatch, 
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
     with forget_kernels(), caplog.at_level(logging.INFO):
-        assert products.product_for(drawn(32, 16)) is torch.nn.functional.linear
+        assert not products.has_kernel(drawn(32, 16))
     assert str(tmp_path / "file") in caplog.text

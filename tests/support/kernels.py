@@ -20,7 +20,7 @@ def forget_kernels():
     """A process builds each kernel once, and these tests change how."""
 
     def forget():
-        for made in (build._report, cached_attention.cached_attention, products._product, rms_norm._kernel):
+        for made in (build._report, cached_attention.cached_attention, products._kernel, rms_norm._kernel):
             made.cache_clear()
 
     forget()

@@ -4,13 +4,14 @@ from collections import defaultdict
 from copy import deepcopy
 from dataclasses import replace
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import has_torch_function
 
 from treadle.inference.linear import Contest, Contests, TunedLinear
 from treadle.inference.replay.layers import replay_layers
 from treadle.models.loading import LoadedModel
-from treadle.models.native.products import Multiply, product_for
+from treadle.models.native.products import has_kernel, multiply
 
 _ANY_LAYOUT = ("gate_proj", "up_proj")
 """Their outputs meet only each other, element by element, so they need not be copied into row order."""
@@ -24,11 +25,10 @@ def with_cpu_modules(policy: LoadedModel) -> LoadedModel:
     contests: Contests = defaultdict(Contest)
     substitutes = {id(shared): shared for shared in (*module.parameters(), *module.buffers(), module.config)}
     linears = {name: layer for name, layer in module.named_modules() if type(layer) is nn.Linear}
-    products = {name: product_for(layer.weight) for name, layer in linears.items()}
-    has_kernels = any(multiply is not nn.functional.linear for multiply in products.values())
+    has_kernels = any(has_kernel(layer.weight) for layer in linears.values())
     for name, layer in linears.items():
         if has_kernels:
-            substitutes[id(layer)] = _KernelLinear(layer, products[name])
+            substitutes[id(layer)] = _KernelLinear(layer)
         elif layer.out_features % 32 == 0:
             substitutes[id(layer)] = TunedLinear(layer, contests, any_layout=name.endswith(_ANY_LAYOUT))
     copy = replace(policy, module=deepcopy(module, substitutes))
@@ -38,13 +38,13 @@ def with_cpu_modules(policy: LoadedModel) -> LoadedModel:
 
 
 class _KernelLinear(nn.Linear):
-    def __init__(self, layer: nn.Linear, multiply: Multiply) -> None:
+    def __init__(self, layer: nn.Linear) -> None:
         super().__init__(layer.in_features, layer.out_features, device="meta")
         self.weight, self.bias = layer.weight, layer.bias
-        self._multiply = multiply
 
     def forward(self, input: Tensor) -> Tensor:
-        if has_torch_function((input,)):  # A recording would not see the kernel.
+        if torch.is_grad_enabled() or has_torch_function((input,)):  # Neither autograd nor a recording sees a kernel.
             return super().forward(input)
-        output = self._multiply(input, self.weight)
+        output = input.new_empty(*input.shape[:-1], self.out_features)
+        multiply(input.contiguous().view(-1, self.in_features), [self.weight], [output.view(-1, self.out_features)])
         return output if self.bias is None else output.add_(self.bias)

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from treadle.inference.replay.program import write_program
-from treadle.inference.replay.recording import Attention, Buffer, Product, Recording, View, record
+from treadle.inference.replay.recording import Attention, Recording, View, record
 from treadle.models.attention import Attend, TreeAttention
 from treadle.models.layers import decoder_layers
 from treadle.models.loading import LoadedModel
 from treadle.models.native.build import Unavailable, build
 from treadle.models.native.calls import address, agree, call
-from treadle.models.native.products import product_for
+from treadle.models.native.products import multiply
 
 logger = logging.getLogger(__name__)
 
@@ -77,35 +77,32 @@ class _Replay:
         self._inputs, self._out = recording.inputs, recording.out
         self._steps, self._buffers, source = write_program(recording)
         self._stages = _compiled(source)
-        self._products = {step.out: product_for(step.weight) for step in self._steps if isinstance(step, Product)}
-        self._places = {buffer: place for place, buffer in enumerate(self._buffers)}
-        made = {*self._inputs, *(step.out for step in self._steps if not isinstance(step, int))}
-        self._staged = [buffer for buffer in self._buffers if buffer.weight is None and buffer not in made]
+        given = {*self._inputs, *(step.out for step in self._steps if isinstance(step, Attention))}
+        self._written = [buffer for buffer in self._buffers if buffer.weight is None and buffer not in given]
         self._weights = {buffer: buffer.weight for buffer in self._buffers if buffer.weight is not None}
 
     def __call__(self, *args: Any, attend: Attend, **kwargs: Any) -> Tensor:
-        inputs = [each.contiguous() for each in _float_tensors(args, kwargs)]
+        inputs = list(_float_tensors(args, kwargs))
         tokens = inputs[0].shape[1]
         if [each.shape for each in inputs] != [(1, tokens, buffer.size) for buffer in self._inputs]:
             return self._forward(*args, attend=attend, **kwargs)
-        held = dict(zip(self._inputs, inputs, strict=True)) | self._weights
-        held |= {buffer: torch.empty(1, tokens, buffer.size) for buffer in self._staged}
-        addresses = (c_void_p * len(self._buffers))(*(address(held[b]) if b in held else None for b in self._buffers))
+        held = {buffer: each[0].contiguous() for buffer, each in zip(self._inputs, inputs, strict=True)}
+        held |= self._weights | {buffer: torch.empty(tokens, buffer.size) for buffer in self._written}
+        addresses = (c_void_p * len(self._buffers))(*[address(held[b]) if b in held else None for b in self._buffers])
         for step in self._steps:
             if isinstance(step, int):
                 call(self._stages, addresses, step, tokens)
-                continue
-            if isinstance(step, Attention):
-                out = attend(step.layer, *(_of_all_tokens(view, held) for view in step.states))
-                out = out.contiguous().view(1, tokens, step.out.size)
+            elif isinstance(step, Attention):
+                out = attend(step.layer, *[_of_all_tokens(view, held[view.buffer]) for view in step.states])
+                held[step.out] = out.contiguous().view(tokens, step.out.size)
+                addresses[self._buffers.index(step.out)] = address(held[step.out])
             else:
-                out = self._products[step.out](held[step.rows], step.weight)
-            held[step.out], addresses[self._places[step.out]] = out, out.data_ptr()
-        return held[self._out]
+                multiply(held[step.rows], step.weights, [held[out] for out in step.outs])
+        return held[self._out][None]
 
 
-def _of_all_tokens(view: View, held: dict[Buffer, Tensor]) -> Tensor:
+def _of_all_tokens(view: View, rows: Tensor) -> Tensor:
     """From one token's [1, heads, 1, width] to [1, heads, tokens, width]."""
-    (_, heads, _, width), (_, head_stride, _, stride), rows = view.shape, view.strides, held[view.buffer]
+    (_, heads, _, width), (_, head_stride, _, stride) = view.shape, view.strides
     strides = (0, head_stride, view.buffer.size, stride)
-    return rows.as_strided((1, heads, rows.shape[1], width), strides, rows.storage_offset() + view.offset)
+    return rows.as_strided((1, heads, rows.shape[0], width), strides, rows.storage_offset() + view.offset)

@@ -55,7 +55,7 @@ def _lasts(buffer: Buffer, users: set[int], steps: list[_Stage | Product | Atten
 
 
 def _in_stages(recording: Recording) -> list[_Stage | Product | Attention]:
-    """A product that needs nothing from the open stage goes before it, so that the stage can grow."""
+    """A product that needs nothing from the open stage goes before it, and joins any other of the same rows."""
     steps: list[_Stage | Product | Attention] = []
     stage: _Stage = []
     for operation in recording.operations:
@@ -65,13 +65,17 @@ def _in_stages(recording: Recording) -> list[_Stage | Product | Attention]:
         if {each.out.buffer for each in stage} & {*_buffers_of(operation)}:
             steps.append(stage)
             stage = []
+        last = steps[-1] if steps else None
+        if isinstance(operation, Product) and isinstance(last, Product) and last.rows is operation.rows:
+            operation = Product(last.rows, last.weights + operation.weights, last.outs + operation.outs)
+            steps.pop()
         steps.append(operation)
     return [*steps, stage]
 
 
 def _buffers_of(step: _Stage | Product | Attention) -> list[Buffer]:
     if isinstance(step, Product):
-        return [step.rows, step.out]
+        return [step.rows, *step.outs]
     if isinstance(step, Attention):
         return [*(view.buffer for view in step.states), step.out]
     return [view.buffer for each in step for view in (*each.inputs, each.out) if isinstance(view, View)]

@@ -58,9 +58,9 @@ class Mean(NamedTuple):
 
 
 class Product(NamedTuple):
-    out: Buffer
     rows: Buffer
-    weight: Tensor
+    weights: list[Tensor]
+    outs: list[Buffer]
 
 
 class Attention(NamedTuple):
@@ -162,7 +162,7 @@ class _Recorder(TorchFunctionMode):
     def _linear(self, out: Tensor, rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
         if self._view(weight).buffer.weight is None:
             raise Unavailable("a layer multiplies by a matrix that is not a weight")
-        self.operations.append(Product(self.new(out).buffer, self.whole(rows), weight))
+        self.operations.append(Product(self.whole(rows), [weight], [self.new(out).buffer]))
         if bias is not None:
             self._elementwise("{} + {}", out, [out, bias])
 

@@ -24,13 +24,15 @@ typedef struct {
     float *scores;  // [queries][REPEATS][padded_keys]
 } Task;
 
-// Gives each of the block's keys, with the last repeated to fill it, and starts to fetch the next block.
+// Gives each of the block's keys or values, with the last repeated to fill it.
 INLINE void find_block(const Task *task, int64_t start, int offset, const float *block[LANES]) {
-    for (int i = 0; i < LANES; i++) {
-        block[i] = task->cache + task->slots[MIN(start + i, task->keys - 1)] * SLOT + offset;
-        const float *upcoming = task->cache + task->slots[MIN(start + LANES + i, task->keys - 1)] * SLOT + offset;
-        UNROLLED for (int at = 0; at < WIDTH; at += LINE) __builtin_prefetch(upcoming + at);
-    }
+    for (int i = 0; i < LANES; i++) block[i] = task->cache + task->slots[MIN(start + i, task->keys - 1)] * SLOT + offset;
+}
+
+INLINE void fetch_block(const Task *task, int64_t start) {
+    for (int64_t k = start; k < MIN(start + LANES, task->keys); k++)
+        UNROLLED for (int at = 0; at < 2 * WIDTH; at += LINE)
+            __builtin_prefetch(task->cache + task->slots[k] * SLOT + at, 0, 2);
 }
 
 INLINE int sees_any(const Task *task, int64_t q, int64_t start, Ints *seen) {
@@ -50,6 +52,7 @@ static void score(const Task *task, float scaling) {
     for (int64_t start = 0; start < task->keys; start += LANES) {
         const float *keys[LANES];
         find_block(task, start, 0, keys);
+        fetch_block(task, start + LANES);
         for (int64_t q = 0; q < task->queries; q++) {
             Ints seen;
             int is_needed = sees_any(task, q, start, &seen);

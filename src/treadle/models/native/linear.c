@@ -2,6 +2,7 @@
 //
 // A BLAS first copies the weight into its own layout, which for few rows takes as long as the arithmetic. Here the
 // rows are copied instead, transposed, and the weight is read once, where it lies, while its next part is fetched.
+#include <omp.h>
 #include <stdlib.h>
 
 #include "vectors.h"
@@ -71,23 +72,42 @@ static void multiply(const Floats *packed, const float *strip, const float *upco
     unpack(results, count, out, outputs);
 }
 
-// `outputs` is a multiple of 16.
-int linear(const float *rows, const float *weight, float *out, int64_t count, int64_t outputs, int64_t threads) {
+// Several weights may take the same rows, which are then packed once. Each one's outputs are a multiple of 16.
+typedef struct {
+    const float *weight;
+    float *out;
+    int64_t outputs;
+} Product;
+
+// Strips are numbered through all the products. Gives a strip's product, and leaves in `n` its first output there.
+INLINE const Product *find_strip(const Product *products, int64_t strip, int64_t *n) {
+    for (*n = strip * STRIP; *n >= products->outputs; products++) *n -= products->outputs;
+    return products;
+}
+
+int linear(const float *rows, int64_t count, const Product *products, int64_t product_count, int64_t threads) {
+    int64_t strips = 0;
+    for (int64_t i = 0; i < product_count; i++) strips += products[i].outputs / STRIP;
     int failed = 0;
 #pragma omp parallel num_threads(threads) reduction(| : failed)
     {
+        int64_t first = strips * omp_get_thread_num() / omp_get_num_threads(), n;
+        int64_t end = strips * (omp_get_thread_num() + 1) / omp_get_num_threads();
+        const Product *product = find_strip(products, first, &n);
         // Each thread's own copy stays in its own cache, and none waits for another.
         Floats *packed = aligned_alloc(sizeof(Floats), (count + LANES - 1) / LANES * INPUTS * sizeof(Floats));
         failed = !packed;
         for (int64_t row = 0; packed && row < count; row += PANEL_ROWS)
             pack(rows + row * INPUTS, MIN(count - row, PANEL_ROWS), packed + row / LANES * INPUTS);
 
-#pragma omp for schedule(static) nowait
-        for (int64_t n = 0; n < outputs; n += STRIP) {
-            const float *strip = weight + n * INPUTS, *upcoming = n + STRIP < outputs ? strip + STRIP * INPUTS : strip;
-            for (int64_t row = 0; packed && row < count; row += PANEL_ROWS)
-                multiply(packed + row / LANES * INPUTS, strip, upcoming, MIN(count - row, PANEL_ROWS),
-                         out + row * outputs + n, outputs);
+        for (int64_t strip = first; packed && strip < end; strip++) {
+            const float *weight = product->weight + n * INPUTS;
+            float *out = product->out + n;
+            int64_t outputs = product->outputs;
+            product = find_strip(products, MIN(strip + 1, end - 1), &n);
+            for (int64_t row = 0; row < count; row += PANEL_ROWS)
+                multiply(packed + row / LANES * INPUTS, weight, product->weight + n * INPUTS,
+                         MIN(count - row, PANEL_ROWS), out + row * outputs, outputs);
         }
         free(packed);
     }

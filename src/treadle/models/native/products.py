@@ -1,17 +1,13 @@
 """Matrix products for the few rows of a decode step."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from ctypes import c_int64, c_void_p
 
+import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from treadle.models.native.build import Unavailable, build, if_available
 from treadle.models.native.calls import MULTIPLE, address, agree, call, probes, suits_kernels
-
-Multiply = Callable[[Tensor, Tensor], Tensor]
-"""From rows [..., inputs] and a weight [outputs, inputs] to [..., outputs]."""
 
 _FEWEST_ROWS = 3
 """Fewer only wait for the weight to be read, which torch does as fast."""
@@ -19,26 +15,43 @@ _MOST_ROWS, _MOST_ROWS_IN_CACHE, _CACHED_FLOATS = 64, 160, 1 << 18
 """Beyond these, torch's packing of the weight pays. The second holds while the rows fit in a core's own cache."""
 
 
-def product_for(weight: Tensor) -> Multiply:
-    """torch's own `linear`, if there is no kernel for such a weight."""
-    return (suits_kernels(weight) and len(weight) % MULTIPLE == 0 and _product(weight.shape[1])) or linear
+def has_kernel(weight: Tensor) -> bool:
+    return suits_kernels(weight) and len(weight) % MULTIPLE == 0 and _kernel(weight.shape[1]) is not None
+
+
+def multiply(rows: Tensor, weights: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
+    """Writes `rows @ weight.T` to the `out` of each weight. All are matrices, and `rows` and `outs` contiguous."""
+    inputs = rows.shape[1]
+    if not (suits_kernels(rows) and (kernel := _kernel(inputs)) and kernel.took(rows, weights, outs)):
+        for weight, out in zip(weights, outs, strict=True):
+            torch.mm(rows, weight.T, out=out)
+
+
+class _Kernel:
+    def __init__(self, inputs: int) -> None:
+        self._function = build("linear", [c_void_p, c_int64, c_void_p, c_int64, c_int64], inputs=inputs)
+        self.most_rows = max(_MOST_ROWS, min(_MOST_ROWS_IN_CACHE, _CACHED_FLOATS // inputs))
+
+    def took(self, rows: Tensor, weights: Sequence[Tensor], outs: Sequence[Tensor]) -> bool:
+        (count, inputs), products = rows.shape, []
+        if not _FEWEST_ROWS <= count <= self.most_rows:
+            return False
+        for weight, out in zip(weights, outs, strict=True):
+            outputs, width = weight.shape
+            if outputs % MULTIPLE or width != inputs or out.shape != (count, outputs) or not weight.is_contiguous():
+                return False
+            products += (address(weight), address(out), outputs)
+        call(self._function, address(rows), count, (c_int64 * len(products))(*products), len(weights))
+        return True
 
 
 @if_available
-def _product(inputs: int) -> Multiply:
-    kernel = build("linear", [c_void_p] * 3 + [c_int64] * 3, inputs=inputs)
-    most_rows = max(_MOST_ROWS, min(_MOST_ROWS_IN_CACHE, _CACHED_FLOATS // inputs))
-
-    def multiply(rows: Tensor, weight: Tensor) -> Tensor:
-        (*leading, width), (outputs, weight_width) = rows.shape, weight.shape
-        count, fits = math.prod(leading), width == weight_width == inputs and outputs % MULTIPLE == 0
-        if not (fits and _FEWEST_ROWS <= count <= most_rows):
-            return linear(rows, weight)
-        rows, weight, out = rows.contiguous(), weight.contiguous(), rows.new_empty(*leading, outputs)
-        call(kernel, address(rows), address(weight), out.data_ptr(), count, outputs)
-        return out
-
-    rows, weight = probes((most_rows, inputs), (2 * MULTIPLE, inputs))
-    if not all(agree(multiply(rows[:n], weight), linear(rows[:n], weight)) for n in (3, 16, 30, 41, most_rows)):
-        raise Unavailable("the kernel for matrix products disagrees with torch on a probe")
-    return multiply
+def _kernel(inputs: int) -> _Kernel:
+    kernel = _Kernel(inputs)
+    rows, *weights = probes((kernel.most_rows, inputs), (MULTIPLE, inputs), (2 * MULTIPLE, inputs))
+    for count in (3, 16, 30, 41, len(rows)):
+        outs = [torch.zeros(count, len(weight)) for weight in weights]
+        kernel.took(rows[:count], weights, outs)
+        if not agree(torch.cat(outs, 1), rows[:count] @ torch.cat(weights).T):
+            raise Unavailable("the kernel for matrix products disagrees with torch on a probe")
+    return kernel
