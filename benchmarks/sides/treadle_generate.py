@@ -9,16 +9,17 @@ from treadle.clients.token_api import GenerateRequest
 from treadle.inference.config import InferenceConfig
 from treadle.inference.engine import Engine
 from treadle.models.config import ModelConfig
-from treadle.models.cpu import tune_heap
+from treadle.models.cpu import exempt_loaded_objects, tune_heap
 from treadle.models.loading import load_model
 
 
 def main() -> None:
     job = read_job()
-    tune_heap()  # As `treadle inference` does.
+    tune_heap()  # This and the garbage collector are set as `treadle inference` sets them.
     policy = load_model(ModelConfig(name=job.model, device="cpu", dtype="float32"))
     policy.end_token_ids = frozenset()
     engine = Engine(policy, InferenceConfig())
+    exempt_loaded_objects()
 
     async def generate(prompts: list[list[int]], new_tokens: int) -> list[list[int]]:
         repeated = [np.array(prompt, np.int32) for prompt in prompts for _ in range(job.samples)]

@@ -56,12 +56,13 @@ def _run(config: InferenceCommandConfig) -> None:
         return
 
     from treadle.inference.engine import Engine
-    from treadle.models.cpu import tune_heap
+    from treadle.models.cpu import exempt_loaded_objects, tune_heap
     from treadle.models.loading import load_model, pick_device
 
     if pick_device(config.model.device).type == "cpu":
         tune_heap()
     engine = Engine(load_model(config.model), config.inference, max_seq_len=config.seq_len)
+    exempt_loaded_objects()
     try:
         run_async(_serve(engine, config.inference))
     finally:

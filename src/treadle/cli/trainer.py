@@ -27,7 +27,7 @@ def main(argv: list[str]) -> None:
 
 
 def _build_trainer(config: RunConfig, args: RoleArgs) -> "Trainer":
-    from treadle.models.cpu import tune_heap
+    from treadle.models.cpu import exempt_loaded_objects, tune_heap
     from treadle.models.loading import pick_device, read_model
     from treadle.trainer.ranks import Ranks
     from treadle.trainer.server import check_host
@@ -48,6 +48,7 @@ def _build_trainer(config: RunConfig, args: RoleArgs) -> "Trainer":
     )
     if args.checkpoint:
         trainer.load_checkpoint(args.checkpoint)
+    exempt_loaded_objects()
     return trainer
 
 

@@ -1,6 +1,7 @@
-"""Settings of the C runtime that matter to a model on a CPU. They change speed only, and do nothing without glibc."""
+"""Settings of the process that matter to a model on a CPU. They change speed only, and most need glibc."""
 
 import ctypes
+import gc
 import mmap
 import os
 import platform
@@ -47,6 +48,12 @@ def _is_address_space_limited() -> bool:
         return _OVERCOMMIT_MODE.read_text().strip() == _NEVER_OVERCOMMIT
     except OSError:
         return False
+
+
+def exempt_loaded_objects() -> None:
+    """For the whole process, once the model is loaded. Walking torch's own objects for garbage stalls a whole step."""
+    gc.collect()
+    gc.freeze()
 
 
 def dismiss_worker_threads() -> None:
