@@ -58,6 +58,7 @@ def test_scales_windows_and_dropout_of_other_families(tmp_path, overrides):
         ("llama", {"rope_parameters": LONGROPE}, "depends on the sequence's length"),
         ("llama", UNREPORTED_WINDOW, "sliding windows"),
         ("llama", {"model_type": "bloom"}, "attention interface"),
+        ("llama", {"model_type": "hrm_text", "head_dim": 16, "hidden_size": 64}, "runs a layer more than once"),
         ("llama", {"model_type": "gpt_oss", "num_local_experts": 4}, "a probe tree does not give"),  # Attention sinks.
     ],
 )

@@ -73,10 +73,11 @@ def _obstacle_in_config(config: Any) -> str | None:
 def _obstacle_in_probe(model: "LoadedModel", tree: Tensor, expected: Tensor) -> str | None:
     depths, subtree_end = _forked_tree(_TRUNK, _TWIG, model.device)
     attention = TreeAttention(depths, subtree_end)
-    windows = []
+    windows, indices = [], set()
 
     def attend(layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         windows.append(layer.sliding_window)
+        indices.add(layer.index)
         return attention(layer, query, key, value)
 
     try:
@@ -85,6 +86,8 @@ def _obstacle_in_probe(model: "LoadedModel", tree: Tensor, expected: Tensor) -> 
         logits = model.logits(_second_branch(model.hidden_states(tree, depths, attend)))
     except Exception as error:  # Whatever it is, the plain path is checked next.
         return f"it does not run with tree attention ({type(error).__name__}: {error})"
+    if len(indices) != len(windows):  # The engine would keep only the last run's keys and values.
+        return "it runs a layer more than once"
     if len(windows) != model.text_config.num_hidden_layers:
         return "not every layer goes through transformers' attention interface"
     if windows != attention_windows(model.text_config):
