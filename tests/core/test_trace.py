@@ -41,6 +41,13 @@ def test_a_shared_reply_carries_loss_in_one_branch_only():
     assert TokenCounts.of(samples) == TokenCounts(rl=4)
 
 
+def test_a_write_to_a_sample_is_refused_since_branches_share_memory():
+    for sample in to_samples(forked_trace()):
+        for array in (sample.token_ids, sample.ce_weights):
+            with pytest.raises(ValueError, match="read-only"):
+                array[0] = 1
+
+
 @pytest.mark.parametrize(
     ("stream", "values", "complaint"),
     [

@@ -19,7 +19,7 @@ class _Array(Generic[T]):
     """A field that is given an array, or its start and its end. Those are kept apart, and joined for each reader."""
 
     def __set_name__(self, _: type, name: str) -> None:
-        self._name = name
+        self._name = f"_{name}"
 
     def __set__(self, sample: "Sample", value: T | tuple[T, T]) -> None:
         vars(sample)[self._name] = value
@@ -28,7 +28,9 @@ class _Array(Generic[T]):
         if sample is None:
             raise AttributeError(self._name)  # Tells `dataclass` that there is no default.
         value = vars(sample)[self._name]
-        return cast(T, np.concatenate(value) if isinstance(value, tuple) else value)
+        array = np.concatenate(value) if isinstance(value, tuple) else value.view()
+        array.flags.writeable = False  # A write would be lost, or would change another branch.
+        return cast(T, array)
 
 
 @dataclass(kw_only=True, eq=False)
