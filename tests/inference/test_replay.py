@@ -11,10 +11,11 @@ from torch import nn
 from tests.inference.test_engine import TIGHT, assert_exact, mixed_requests, request, together, tokens
 from tests.support.kernels import needs_kernels
 from tests.support.models import plain_model, tiny_model_folder
+from treadle.core.errors import RunError
 from treadle.inference.cpu_modules import with_cpu_modules
 from treadle.models.attention import TreeAttention
 from treadle.models.config import LoraConfig, ModelConfig
-from treadle.models.loading import load_model
+from treadle.models.loading import LoadedModel, load_model
 from treadle.models.lora import Adapter
 
 pytestmark = needs_kernels
@@ -103,3 +104,15 @@ def test_a_layer_that_a_recording_would_get_wrong_keeps_its_own_code(policy, is_
     mlp.act_fn.forward = partial(oddity)
     assert_same(with_cpu_modules(policy), policy)
     assert not is_recorded()
+
+
+async def test_the_engine_outlives_a_failure_that_also_stops_the_next_recording(start_engine, monkeypatch):
+    def out_of_memory(*_):
+        raise MemoryError
+
+    engine = start_engine()
+    with monkeypatch.context() as patch:
+        patch.setattr(LoadedModel, "hidden_states", out_of_memory)
+        with pytest.raises(RunError, match="out of memory"):
+            await engine.generate(request(tokens(5, 0)))
+    assert len((await engine.generate(request(tokens(5, 0)))).token_ids) == 6

@@ -2,6 +2,8 @@
 
 import logging
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -169,3 +171,14 @@ def test_a_cache_that_cannot_be_written_costs_only_speed(tmp_path, monkeypatch, 
     with forget_kernels(), caplog.at_level(logging.INFO):
         assert not products.has_kernel(drawn(32, 16))
     assert str(tmp_path / "file") in caplog.text
+
+
+def test_a_damaged_library_is_built_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    command = [sys.executable, "-c", "from treadle.models.native.build import build; build('rms_norm', [], width=16)"]
+    subprocess.run(command, check=True, timeout=120)
+    (library,) = tmp_path.rglob("*.so")
+    whole = library.read_bytes()
+    library.write_bytes(whole[:4096])
+    subprocess.run(command, check=True, timeout=120)
+    assert library.stat().st_size == len(whole)

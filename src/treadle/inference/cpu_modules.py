@@ -25,14 +25,14 @@ def with_cpu_modules(policy: LoadedModel) -> LoadedModel:
     contests: Contests = defaultdict(Contest)
     substitutes = {id(shared): shared for shared in (*module.parameters(), *module.buffers(), module.config)}
     linears = {name: layer for name, layer in module.named_modules() if type(layer) is nn.Linear}
-    has_kernels = any(has_kernel(layer.weight) for layer in linears.values())
+    dtypes_with_kernels = {layer.weight.dtype for layer in linears.values() if has_kernel(layer.weight)}
     for name, layer in linears.items():
-        if has_kernels:
+        if layer.weight.dtype in dtypes_with_kernels:
             substitutes[id(layer)] = _KernelLinear(layer)
         elif layer.out_features % 32 == 0:
             substitutes[id(layer)] = TunedLinear(layer, contests, any_layout=name.endswith(_ANY_LAYOUT))
     copy = replace(policy, module=deepcopy(module, substitutes))
-    if has_kernels:
+    if policy.dtype in dtypes_with_kernels:
         replay_layers(copy)
     return copy
 

@@ -26,6 +26,13 @@ _PROBE_TOKENS = 7
 @torch.no_grad()
 def replay_layers(policy: LoadedModel) -> None:
     """No other thread may be using `policy`'s modules, and nothing may train through them."""
+    try:
+        _replay_or_restore(policy)
+    except Exception as error:  # Whatever it is, the layers' own code is still there.
+        logger.info("%s generates without recorded layers, which is slower: %s", policy.name, error)
+
+
+def _replay_or_restore(policy: LoadedModel) -> None:
     layers = decoder_layers(policy.module)
     forwards = [layer.forward for layer in layers]
     replays: list[Callable[..., Any]] = []
@@ -44,9 +51,9 @@ def replay_layers(policy: LoadedModel) -> None:
         _set_forwards(layers, replays)
         if not agree(_probe(policy, _PROBE_TOKENS), expected):
             raise Unavailable("the recording gives other results on a probe")
-    except Exception as error:  # Whatever it is, the layers' own code is still there.
-        logger.info("%s generates without recorded layers, which is slower: %s", policy.name, error)
+    except BaseException:
         _set_forwards(layers, forwards)
+        raise
 
 
 def _set_forwards(layers: nn.ModuleList, forwards: list[Callable[..., Any]]) -> None:

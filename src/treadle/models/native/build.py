@@ -25,6 +25,7 @@ _LINKING = ("-fopenmp", "-fPIC", "-shared", "-nostdlib")
 # With tree-ter, GCC interleaves the steps of an unrolled loop until their sums no longer fit in the registers.
 _FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fno-tree-ter", *_LINKING)
 _COMPILER_SECONDS = 120
+_SEAL_BYTES = 16
 
 
 class Unavailable(Exception):
@@ -39,16 +40,27 @@ def build(name: str, parameters: Sequence[Any], source: str | None = None, **siz
     texts = (_describe(compiler), text, (_SOURCES / "vectors.h").read_bytes())
     library = cache_folder("kernels") / f"{name}-{hashlib.blake2b(b''.join(texts), digest_size=16).hexdigest()}.so"
     try:
-        if not library.exists():
+        if not _is_whole(library):
             library.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
                 _run([*compiler, f"-I{_SOURCES}", "-o", f"{scratch}/built.so", "-x", "c", "-"], text)
-                Path(scratch, "built.so").replace(library)
+                built = Path(scratch, "built.so")
+                built.write_bytes(_sealed(built.read_bytes()))
+                built.replace(library)
         function = ctypes.CDLL(str(library))[name]
     except OSError as error:
         raise Unavailable(str(error)) from None
     function.argtypes = parameters
     return function
+
+
+def _sealed(content: bytes) -> bytes:
+    """The loader ignores what follows a library, but crashes the process on one that is cut short."""
+    return content + hashlib.blake2b(content, digest_size=_SEAL_BYTES).digest()
+
+
+def _is_whole(library: Path) -> bool:
+    return library.exists() and (content := library.read_bytes()) == _sealed(content[:-_SEAL_BYTES])
 
 
 def if_available(make: Callable[Sizes, Kernel]) -> Callable[Sizes, Kernel | None]:
