@@ -48,11 +48,12 @@ def main(argv: list[str]) -> None:
         print_config(config)
         return
 
-    from treadle.core.processes import run_async
+    from treadle.core.processes import collect_garbage_less_often, run_async
     from treadle.evals.report import format_report
     from treadle.monitor.text import printable
 
     evaluation = _prepare(config, invocation)
+    collect_garbage_less_often()
     summary = run_async(evaluation.run())
     print(format_report(summary), printable(f"saved in  {evaluation.directory.path}"), sep="\n")
 

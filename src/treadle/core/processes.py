@@ -1,6 +1,7 @@
 """What every Treadle process shares: its event loop, its log format, and a life no longer than its parent's."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -101,6 +102,12 @@ def treadle_command(*arguments: str) -> list[str]:
 def exit_on_sigterm() -> None:
     """For a process with no event loop: SIGTERM unwinds it as Ctrl-C does, so that cleanup runs."""
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+
+
+def collect_garbage_less_often() -> None:
+    """For a whole process. By default the collector walks all tasks and episodes many times over for nothing."""
+    gc.freeze()
+    gc.set_threshold(10_000, 5, 5)
 
 
 def run_async(main: Coroutine[Any, Any, T]) -> T:

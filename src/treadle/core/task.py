@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from treadle.core.messages import Message, as_messages
 
+_SORTED_JSON = json.JSONEncoder(sort_keys=True)
+
 
 class Task(BaseModel):
     """Subclass it for typed fields. Every field must be JSON-serialisable, because traces store their task."""
@@ -42,5 +44,5 @@ def opening_messages(task: Task) -> list[Message]:
 
 def task_hash(task: Task) -> str:
     """Equal in every process for an equal task."""
-    text = json.dumps(task.model_dump(mode="json"), sort_keys=True)
+    text = _SORTED_JSON.encode(task.model_dump(mode="json"))
     return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()

@@ -2,20 +2,19 @@
 
 import asyncio
 import faulthandler
-import gc
 import logging
 import os
 import socket
 import sys
-from collections.abc import Iterator
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack
 from contextvars import ContextVar
 from functools import partial
+from typing import Self
 
 from treadle.core.codec import to_wire
 from treadle.core.episode import Episode
 from treadle.core.errors import TreadleError
-from treadle.core.processes import run_async, setup_logging
+from treadle.core.processes import collect_garbage_less_often, run_async, setup_logging
 from treadle.core.trace import Failure
 from treadle.envs.config import type_env
 from treadle.envs.deadlines import HookTimeout
@@ -42,13 +41,15 @@ class Worker:
         async with AsyncExitStack() as stack:
             try:
                 config = type_env(self._load.env)
-                runner = await stack.enter_async_context(EnvRunner(config, watch=self._watch))
+                runner = await stack.enter_async_context(
+                    EnvRunner(config, watch=_Watch(self._vitals, self._load.stall_timeout))
+                )
             except Exception as error:
                 self._pipe.send(LoadFailed(_explain(error)))
                 await anext(self._pipe.messages(), None)
                 return
             stack.push_async_callback(self._cancel_jobs)
-            _collect_garbage_less_often()
+            collect_garbage_less_often()
             self._beat()
             retries = config.retries.max_retries if config.retries.covers(HookTimeout.__name__) else 0
             self._pipe.send(Ready(runner.info, retries))
@@ -102,23 +103,27 @@ class Worker:
             task.cancel()
         await asyncio.gather(*self._jobs.values(), return_exceptions=True)
 
-    @contextmanager
-    def _watch(self, hook: str, seconds: float) -> Iterator[None]:
-        self._vitals.begin(seconds, _current_job.get(), hook)
-        try:
-            yield
-        finally:
-            self._vitals.begin(self._load.stall_timeout)
-
     def _beat(self) -> None:
         self._vitals.begin(self._load.stall_timeout)
         asyncio.get_running_loop().call_later(min(1.0, self._load.stall_timeout / 4), self._beat)
 
 
-def _collect_garbage_less_often() -> None:
-    """By default the collector walks the episodes in flight, and all loaded tasks, many times over for nothing."""
-    gc.freeze()
-    gc.set_threshold(10_000, 5, 5)
+class _Watch:
+    """Notes in the vitals which hook runs. It is entered many times in an episode, so it is no generator."""
+
+    def __init__(self, vitals: Vitals, stall_timeout: float) -> None:
+        self._vitals = vitals
+        self._stall_timeout = stall_timeout
+
+    def __call__(self, hook: str, seconds: float) -> Self:
+        self._vitals.begin(seconds, _current_job.get(), hook)
+        return self
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self._vitals.begin(self._stall_timeout)
 
 
 def _explain(error: BaseException) -> Failure:
