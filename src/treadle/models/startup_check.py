@@ -12,6 +12,9 @@ from treadle.core.errors import UsageError
 from treadle.models.attention import IMPLEMENTATION, Attend, AttentionLayer, TreeAttention
 from treadle.models.flex import FlexTreeAttention
 from treadle.models.layers import attention_windows, head_shape
+from treadle.models.native.build import Unavailable
+from treadle.models.native.calls import MULTIPLE
+from treadle.models.native.tree_attention import native_tree_attention
 
 if TYPE_CHECKING:
     from treadle.models.loading import LoadedModel
@@ -70,10 +73,11 @@ def _obstacle_in_config(config: Any) -> str | None:
 def _obstacle_in_probe(model: "LoadedModel", tree: Tensor, expected: Tensor) -> str | None:
     depths, subtree_end = _forked_tree(_TRUNK, _TWIG, model.device)
     attention = TreeAttention(depths, subtree_end)
-    windows = []
+    windows, indices = [], set()
 
     def attend(layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         windows.append(layer.sliding_window)
+        indices.add(layer.index)
         return attention(layer, query, key, value)
 
     try:
@@ -82,6 +86,8 @@ def _obstacle_in_probe(model: "LoadedModel", tree: Tensor, expected: Tensor) -> 
         logits = model.logits(_second_branch(model.hidden_states(tree, depths, attend)))
     except Exception as error:  # Whatever it is, the plain path is checked next.
         return f"it does not run with tree attention ({type(error).__name__}: {error})"
+    if len(indices) != len(windows):  # The engine would keep only the last run's keys and values.
+        return "it runs a layer more than once"
     if len(windows) != model.text_config.num_hidden_layers:
         return "not every layer goes through transformers' attention interface"
     if windows != attention_windows(model.text_config):
@@ -92,7 +98,9 @@ def _obstacle_in_probe(model: "LoadedModel", tree: Tensor, expected: Tensor) -> 
 
 
 def training_attention(model: "LoadedModel") -> AttentionOverTrees:
-    """Flex attention on CUDA, if it passes there."""
+    """A fused kernel, if the device has one and it passes there."""
+    if model.device.type == "cpu" and model.shares_prefixes:
+        return _cpu_attention(model)
     if model.device.type != "cuda" or not model.shares_prefixes:
         return TreeAttention
     if obstacle := obstacle_in_kernel(model, FlexTreeAttention):
@@ -100,6 +108,20 @@ def training_attention(model: "LoadedModel") -> AttentionOverTrees:
         return TreeAttention
     logger.info("%s trains with flex attention: its outputs and gradients match on probe trees", model.name)
     return FlexTreeAttention
+
+
+def _cpu_attention(model: "LoadedModel") -> AttentionOverTrees:
+    heads, kv_heads, size = head_shape(model.text_config)
+    if model.dtype != torch.float32 or size % MULTIPLE or getattr(model.text_config, "attn_logit_softcapping", None):
+        return TreeAttention
+    try:
+        kernel = native_tree_attention(heads, kv_heads, size)
+        if not (obstacle := obstacle_in_kernel(model, kernel)):
+            return kernel
+    except Unavailable as reason:
+        obstacle = str(reason)
+    logger.info("%s trains without the CPU's attention kernel, which is slower: %s", model.name, obstacle)
+    return TreeAttention
 
 
 def obstacle_in_kernel(model: "LoadedModel", kernel: AttentionOverTrees) -> str | None:
