@@ -4,19 +4,21 @@ import logging
 import shutil
 import subprocess
 import sys
+from copy import deepcopy
 
 import numpy as np
 import pytest
 import torch
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from tests.support.kernels import forget_kernels, needs_kernels
+from tests.support.kernels import forget_kernels, needs_kernels, use_matmul_kernel
 from tests.support.samples import random_forest
 from treadle.inference.attention import CachedAttention, SlotStore
 from treadle.inference.layout import Chain
 from treadle.models.attention import AttentionLayer, TreeAttention
 from treadle.models.native import build, products
 from treadle.models.native.cached_attention import cached_attention
+from treadle.models.native.matmul import matmul, speed_up_linear_layers
 from treadle.models.native.rms_norm import fuse_norms
 from treadle.models.native.tree_attention import native_tree_attention
 from treadle.orchestrator.packing import pack
@@ -65,6 +67,52 @@ def test_products_of_any_number_of_rows(vectors, inputs, sizes):
 def test_a_row_gives_the_same_bits_in_any_small_batch(vectors):
     rows, weight = drawn(64, 208), drawn(80, 208)
     assert torch.equal(multiplied(rows[40:43], weight), multiplied(rows, weight)[40:43])
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(16, 16), (400, 80), (48, 1552), (784, 832)])
+def test_large_products_in_every_layout_and_on_any_number_of_threads(vectors, monkeypatch, inputs, outputs):
+    use_matmul_kernel(monkeypatch)
+    monkeypatch.delattr(torch, "mm")
+    weight = drawn(outputs, inputs)
+    for count in (2, 7, 16, 41, 385, 790):
+        rows, grads = drawn(count, inputs), drawn(count, outputs, seed=1)
+        for left, right in ((rows, weight), (grads, weight.T), (grads.T, rows.T)):
+            results = []
+            for threads in (1, 2, 7):
+                torch.set_num_threads(threads)
+                padded = torch.full((len(left) + 2, len(right)), torch.nan)
+                results.append(matmul(left, right, padded[1:-1]))
+                assert padded[[0, -1]].isnan().all()
+                assert torch.equal(results[0], results[-1])
+            assert_rounded(results[0], left.double() @ right.double().T)
+
+
+def test_large_products_that_do_not_fit_the_kernel_are_left_to_torch(monkeypatch):
+    use_matmul_kernel(monkeypatch)
+    rows, weight = drawn(20, 64), drawn(32, 64)
+    thin = [(rows[:count].T, weight[:count].T) for count in (0, 1)]
+    for left, right in [(rows[:, :32], weight[:, 32:]), (rows, weight[:7]), (rows[:0], weight), *thin]:
+        torch.testing.assert_close(matmul(left, right), left @ right.T)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        matmul(rows, drawn(32, 48))
+
+
+@pytest.mark.parametrize("is_trained", [True, False])
+def test_a_linear_layer_and_its_gradients(monkeypatch, is_trained):
+    use_matmul_kernel(monkeypatch)
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(48, 80).requires_grad_(is_trained)
+    exact, results = deepcopy(layer).double(), []
+    speed_up_linear_layers(layer)
+    assert "forward" in vars(layer)
+    for each in (layer, exact):
+        rows = drawn(2, 9, 48).to(each.weight.dtype).requires_grad_()
+        output, wanted = each(rows), [rows, *(each.parameters() if is_trained else ())]
+        results.append([output, *torch.autograd.grad(output.square().sum(), wanted)])
+    for actual, expected in zip(*results, strict=True):
+        assert_rounded(actual, expected)
+    with torch.inference_mode():
+        assert torch.equal(layer(drawn(2, 9, 48)), results[0][0])
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "width"), HEAD_SHAPES)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from treadle.models.native import build, cached_attention, products, rms_norm
+from treadle.models.native import build, cached_attention, matmul, products, rms_norm
 
 needs_kernels = pytest.mark.skipif(
     not torch.backends.cpu.get_cpu_capability().startswith("AVX") or not (shutil.which("gcc") or os.environ.get("CI")),
@@ -15,12 +15,20 @@ needs_kernels = pytest.mark.skipif(
 )
 
 
+def use_matmul_kernel(monkeypatch):
+    """On any processor, and for layers of any size."""
+    monkeypatch.setattr(matmul, "is_blas_slow", lambda: True)
+    monkeypatch.setattr(matmul, "_FEWEST_WEIGHTS", 0)
+    assert matmul._kernel()
+
+
 @contextmanager
 def forget_kernels():
     """A process builds each kernel once, and these tests change how."""
 
     def forget():
-        for made in (build._report, cached_attention.cached_attention, products._kernel, rms_norm._kernel):
+        kernels = (cached_attention.cached_attention, matmul._kernel, products._kernel, rms_norm._kernel)
+        for made in (build._report, *kernels):
             made.cache_clear()
 
     forget()

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.support.kernels import needs_kernels
+from tests.support.kernels import needs_kernels, use_matmul_kernel
 from tests.support.models import plain_model, tiny_model_folder
 from tests.support.samples import random_forest
 from tests.trainer.test_exactness import as_flat, as_trees, assert_same
@@ -17,14 +17,16 @@ pytestmark = needs_kernels
     ("family", "config", "options"),
     [
         ("llama", {}, {}),
-        ("qwen3", {}, {"activation_checkpointing": True}),
+        ("qwen3", {"attention_bias": True}, {"activation_checkpointing": True}),
         ("gemma", {"attn_logit_softcapping": None}, {}),
     ],
 )
-def test_gradients_are_those_of_flat_sequences(new_trainer, tmp_path, family, config, options):
+def test_gradients_are_those_of_flat_sequences(new_trainer, tmp_path, monkeypatch, family, config, options):
+    use_matmul_kernel(monkeypatch)
     folder = tiny_model_folder(tmp_path, family, head_dim=16, **config)
     trainer, plain = new_trainer(folder=folder, model=options), plain_model(folder)
     assert training_attention(trainer.model) is not TreeAttention
+    assert "forward" in vars(trainer.model.module.model.layers[0].mlp.up_proj)
     for seed, max_added in enumerate((3, 20, 250)):
         samples = random_forest(np.random.default_rng(seed), 8, max_added, vocab=50)
         assert_same(as_trees(trainer, samples), as_flat(plain, samples))

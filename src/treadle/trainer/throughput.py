@@ -8,6 +8,7 @@ import torch
 
 from treadle.models.layers import attention_windows, head_shape
 from treadle.models.loading import LoadedModel
+from treadle.models.native.matmul import matmul
 from treadle.orchestrator.trainer_api import MicroBatch
 
 _TIMED_MATRIX_SIZE = {"cpu": 512, "mps": 2048, "cuda": 8192}
@@ -58,6 +59,6 @@ def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
     seconds = []
     for _ in range(_TIMED_PRODUCTS):
         began = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()  # Reading a value waits for the device.
+        matmul(matrix, matrix)[0, 0].item()  # Reading a value waits for the device.
         seconds.append(time.perf_counter() - began)
     return 2 * size**3 / min(seconds)

@@ -21,6 +21,7 @@ from treadle.core.samples import TokenCounts
 from treadle.models.loading import LoadedModel
 from treadle.models.lora import Adapter
 from treadle.models.memory import is_out_of_memory, take_peak_bytes
+from treadle.models.native.matmul import speed_up_linear_layers
 from treadle.models.native.rms_norm import fuse_norms
 from treadle.models.startup_check import training_attention
 from treadle.models.vision_inputs import WholeImageAttention
@@ -72,6 +73,7 @@ class Trainer:
             model.adapter = Adapter.new(model.module, config.model.lora, seed)
         if model.device.type == "cpu" and not config.model.compile:
             fuse_norms(model.module)
+            speed_up_linear_layers(model.module)
         apply_layer_options(model.module, config.model)
         self._flops = Flops(model)
         with self._explaining_memory():

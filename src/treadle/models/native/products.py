@@ -8,6 +8,7 @@ from torch import Tensor
 
 from treadle.models.native.build import Unavailable, build, if_available
 from treadle.models.native.calls import MULTIPLE, address, agree, call, probes, suits_kernels
+from treadle.models.native.matmul import matmul
 
 _FEWEST_ROWS = 3
 """Fewer only wait for the weight to be read, which torch does as fast."""
@@ -24,7 +25,7 @@ def multiply(rows: Tensor, weights: Sequence[Tensor], outs: Sequence[Tensor]) ->
     inputs = rows.shape[1]
     if not (suits_kernels(rows) and (kernel := _kernel(inputs)) and kernel.took(rows, weights, outs)):
         for weight, out in zip(weights, outs, strict=True):
-            torch.mm(rows, weight.T, out=out)
+            matmul(rows, weight, out)
 
 
 class _Kernel:
