@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 _MATRIX_SIZES = (512, 1024, 2048)
@@ -63,14 +63,18 @@ def _forward_costs(model: str) -> tuple[int, int, int]:
 
 
 def matrix_rate() -> float:
-    """Operations per second in the fastest of many square fp32 products."""
+    """Operations per second in the fastest of many square fp32 products, by torch's BLAS or by oneDNN."""
     import torch
 
     best = 0.0
     for size in _MATRIX_SIZES:
-        left, right, product = torch.randn(3, size, size)
-        deadline = time.perf_counter() + _SECONDS_PER_SIZE
-        while (began := time.perf_counter()) < deadline:
-            torch.mm(left, right, out=product)
-            best = max(best, 2 * size**3 / (time.perf_counter() - began))
+        left, right, out = torch.randn(3, size, size)
+        products = [partial(torch.mm, left, right, out=out)]
+        if torch.backends.mkldnn.is_available():
+            products.append(partial(torch.nn.functional.linear, left.to_mkldnn(), right.to_mkldnn()))
+        for product in products:
+            deadline = time.perf_counter() + _SECONDS_PER_SIZE
+            while (began := time.perf_counter()) < deadline:
+                product()
+                best = max(best, 2 * size**3 / (time.perf_counter() - began))
     return best

@@ -10,7 +10,7 @@ from workload import GROUP_SIZE, Comparison, Run, Settings, Workload, figures, f
 
 from treadle.tasksets.reverse_words import WORDS
 
-PROMPTS, PROMPT_TOKENS, NEW_TOKENS, WARM_UP_TOKENS = 8, 48, 32, 4
+PROMPTS, PROMPT_TOKENS, NEW_TOKENS, TIMED_BATCHES = 8, 48, 32, 3
 
 # The program in sides/, and its environment. TRL's holds the pinned transformers.
 PEERS = {
@@ -25,27 +25,31 @@ def measure(settings: Settings) -> Iterator[Run]:
     for seed in range(settings.repeats):
         job = make_job(settings.model, seed) | {"vllm_compile": settings.vllm_compile}
         for side, (program, peer) in sides.items():
-            result = run_side(program, job, peer)
-            samples = result.pop("samples")
-            if (lengths := list(map(len, samples))) != [NEW_TOKENS] * PROMPTS * GROUP_SIZE:
-                raise SideFailed(f"{side} made samples of these lengths: {lengths}")
-            predicted = [False] * PROMPT_TOKENS + [True] * NEW_TOKENS
-            work = distinct_work((job["prompts"][i // GROUP_SIZE] + new, predicted) for i, new in enumerate(samples))
-            yield {
-                "side": side,
-                "tokens_per_second": sum(lengths) / result["seconds"],
-                "flops": forward_flops(settings.model, work),
-                "distinct_tokens": work.tokens,
-                **result,
-            }
+            for prompts, batch in zip(job["batches"][1:], run_side(program, job, peer)["batches"], strict=True):
+                yield _run(side, settings.model, prompts, **batch)
+
+
+def _run(side: str, model: str, prompts: list[list[int]], samples: list[list[int]], seconds: float) -> Run:
+    if (lengths := list(map(len, samples))) != [NEW_TOKENS] * PROMPTS * GROUP_SIZE:
+        raise SideFailed(f"{side} made samples of these lengths: {lengths}")
+    predicted = [False] * PROMPT_TOKENS + [True] * NEW_TOKENS
+    work = distinct_work((prompts[index // GROUP_SIZE] + new, predicted) for index, new in enumerate(samples))
+    return {
+        "side": side,
+        "tokens_per_second": sum(lengths) / seconds,
+        "flops": forward_flops(model, work),
+        "distinct_tokens": work.tokens,
+        "seconds": seconds,
+    }
 
 
 def make_job(model: str, seed: int) -> dict:
-    """No two prompts start with the same token, so nothing cached in the warm-up serves the timed batch."""
+    """No two prompts start with the same token, so nothing cached for one batch serves another."""
     from transformers import AutoTokenizer
 
     tokenizer, draw = AutoTokenizer.from_pretrained(model), random.Random(seed)
-    texts = [f" {first} {' '.join(draw.choices(WORDS, k=PROMPT_TOKENS))}" for first in draw.sample(WORDS, 2 * PROMPTS)]
+    firsts = draw.sample(WORDS, (1 + TIMED_BATCHES) * PROMPTS)
+    texts = [f" {first} {' '.join(draw.choices(WORDS, k=PROMPT_TOKENS))}" for first in firsts]
     prompts = [ids[:PROMPT_TOKENS] for ids in tokenizer(texts, add_special_tokens=False)["input_ids"]]
     if len({prompt[0] for prompt in prompts}) < len(prompts):
         raise SideFailed(f"the tokenizer of {model} starts two prompts with the same token")
@@ -53,10 +57,8 @@ def make_job(model: str, seed: int) -> dict:
         "model": model,
         "seed": seed,
         "samples": GROUP_SIZE,
-        "prompts": prompts[:PROMPTS],
+        "batches": [prompts[start : start + PROMPTS] for start in range(0, len(prompts), PROMPTS)],
         "new_tokens": NEW_TOKENS,
-        "warm_up_prompts": prompts[PROMPTS:],
-        "warm_up_tokens": WARM_UP_TOKENS,
     }
 
 

@@ -20,9 +20,12 @@ def write_result(**result: Any) -> None:
     Path(sys.argv[2]).write_text(json.dumps(result))
 
 
-def time_generation(job: SimpleNamespace, generate: Generate) -> None:
-    """Every side of W5 is warmed up and timed here, in the same way."""
-    generate(job.warm_up_prompts, job.warm_up_tokens)
-    began = time.perf_counter()
-    samples = generate(job.prompts, job.new_tokens)
-    write_result(seconds=time.perf_counter() - began, samples=samples)
+def time_generation(job: SimpleNamespace, generate: Generate, empty_cache: Callable[[], object] = lambda: None) -> None:
+    """Every side of W5 is timed here, in the same way. The first batch is a warm-up."""
+    batches = []
+    for prompts in job.batches:
+        empty_cache()
+        began = time.perf_counter()
+        samples = generate(prompts, job.new_tokens)
+        batches.append({"seconds": time.perf_counter() - began, "samples": samples})
+    write_result(batches=batches[1:])

@@ -29,8 +29,12 @@ def main() -> None:
         ]
         return [each.token_ids.tolist() for each in await asyncio.gather(*map(engine.generate, requests))]
 
+    def empty_cache() -> None:
+        with engine.updating(0):  # As after a training step.
+            pass
+
     try:
-        time_generation(job, lambda *arguments: asyncio.run(generate(*arguments)))
+        time_generation(job, lambda *arguments: asyncio.run(generate(*arguments)), empty_cache)
     finally:
         engine.close()
 

@@ -39,7 +39,7 @@ def main() -> None:
         outputs = engine.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling, use_tqdm=False)
         return [list(sample.token_ids) for output in outputs for sample in output.outputs]
 
-    time_generation(job, generate)
+    time_generation(job, generate, engine.reset_prefix_cache)
 
 
 if __name__ == "__main__":
