@@ -32,7 +32,8 @@ def is_blas_slow() -> bool:
         return False
     facts = {name.strip(): value.strip() for name, _, value in (line.partition(":") for line in first.splitlines())}
     is_wide = facts.get("vendor_id") == "AuthenticAMD" and "avx512f" in facts["flags"].split()
-    return is_wide and int(facts["cpu family"]) >= _ZEN_5 and torch.backends.mkl.is_available()
+    has_mkl: bool = torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]
+    return has_mkl and is_wide and int(facts["cpu family"]) >= _ZEN_5
 
 
 def matmul(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
@@ -58,7 +59,8 @@ def _forward(layer: Any, input: Tensor) -> Tensor:
     if is_watched or not suits_kernels(input) or input.shape[-1] != layer.in_features:
         return nn.functional.linear(input, layer.weight, layer.bias)
     rows = input.reshape(-1, layer.in_features)
-    output: Tensor = _Function.apply(rows, layer.weight).view(*input.shape[:-1], layer.out_features)
+    output: Tensor = _Function.apply(rows, layer.weight)  # type: ignore[no-untyped-call]
+    output = output.view(*input.shape[:-1], layer.out_features)
     return output if layer.bias is None else output + layer.bias
 
 

@@ -34,7 +34,8 @@ class _Kernel:
         self.most_rows = max(_MOST_ROWS, min(_MOST_ROWS_IN_CACHE, _CACHED_FLOATS // inputs))
 
     def took(self, rows: Tensor, weights: Sequence[Tensor], outs: Sequence[Tensor]) -> bool:
-        (count, inputs), products = rows.shape, []
+        count, inputs = rows.shape
+        products: list[int] = []
         if not _FEWEST_ROWS <= count <= self.most_rows:
             return False
         for weight, out in zip(weights, outs, strict=True):
