@@ -54,7 +54,9 @@ def _notes(results: Mapping[str, Result]) -> list[str]:
     for name, result in results.items():
         machine, settings = result.machine, result.settings
         facts = [f"{machine['hardware']}; {machine['software']}", f"Commit {machine['commit']}"]
-        facts.append(f"Runs of each side: {settings['repeats']}" if result.complete else "Cut short")
+        facts.append(
+            f"Runs of each side, in fresh processes: {settings['repeats']}" if result.complete else "Cut short"
+        )
         if result.matrix_rates and settings["model"] != MODEL:
             facts.append(f"Model {settings['model']}, which the targets are not for")
         for fact in facts:

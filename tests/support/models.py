@@ -72,7 +72,7 @@ def plain_model(folder, dtype=torch.float32):
 
 def plain_logprobs(model, token_ids, temperature=1.0):
     """Each token's logprob given those before it, and 0 for the first. `temperature` may be one for each token."""
-    ids = torch.as_tensor(token_ids, dtype=torch.long)
-    temperatures = torch.as_tensor(temperature, dtype=torch.float32).expand(len(ids))
+    ids = torch.tensor(token_ids, dtype=torch.long)
+    temperatures = torch.tensor(temperature, dtype=torch.float32).expand(len(ids))
     logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1].float() / temperatures[1:, None]
     return torch.cat([torch.zeros(1), logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0]])

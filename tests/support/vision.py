@@ -135,7 +135,7 @@ class Reference:
         return inputs["input_ids"][0].tolist(), {name: inputs[name] for name in inputs if name.startswith("pixel")}
 
     def logprobs(self, token_ids, images):
-        ids = torch.as_tensor(token_ids, dtype=torch.long)[None]
+        ids = torch.tensor(token_ids, dtype=torch.long)[None]
         kinds = (ids == self.model.config.image_token_id).long()
         if images and self.family.startswith("qwen"):
             images = {**images, "mm_token_type_ids": kinds}

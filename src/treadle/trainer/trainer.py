@@ -255,7 +255,7 @@ class Trainer:
         return hidden
 
     def _indices(self, values: np.ndarray) -> Tensor:
-        return torch.as_tensor(values, dtype=torch.long, device=self.model.device)
+        return torch.tensor(values, dtype=torch.long, device=self.model.device)
 
     def _check(self, request: StepRequest) -> None:
         if request.step != self.last_step + 1 or request.step > self._max_steps:

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from treadle.models.native.build import Unavailable, build, if_available
 from treadle.models.native.calls import MULTIPLE, address, agree, call, probes, suits_kernels
-from treadle.models.native.matmul import matmul
+from treadle.models.native.matmul import is_blas_slow, matmul
 
 _FEWEST_ROWS = 3
-"""Fewer only wait for the weight to be read, which torch does as fast."""
+"""Fewer only wait for the weight to be read, which torch does as fast unless its BLAS is slow."""
 _MOST_ROWS, _MOST_ROWS_IN_CACHE, _CACHED_FLOATS = 64, 160, 1 << 18
 """Beyond these, torch's packing of the weight pays. The second holds while the rows fit in a core's own cache."""
 
@@ -31,12 +31,13 @@ def multiply(rows: Tensor, weights: Sequence[Tensor], outs: Sequence[Tensor]) ->
 class _Kernel:
     def __init__(self, inputs: int) -> None:
         self._function = build("linear", [c_void_p, c_int64, c_void_p, c_int64, c_int64], inputs=inputs)
+        self.fewest_rows = 1 if is_blas_slow() else _FEWEST_ROWS
         self.most_rows = max(_MOST_ROWS, min(_MOST_ROWS_IN_CACHE, _CACHED_FLOATS // inputs))
 
     def took(self, rows: Tensor, weights: Sequence[Tensor], outs: Sequence[Tensor]) -> bool:
         count, inputs = rows.shape
         products: list[int] = []
-        if not _FEWEST_ROWS <= count <= self.most_rows:
+        if not self.fewest_rows <= count <= self.most_rows:
             return False
         for weight, out in zip(weights, outs, strict=True):
             outputs, width = weight.shape
@@ -51,7 +52,7 @@ class _Kernel:
 def _kernel(inputs: int) -> _Kernel:
     kernel = _Kernel(inputs)
     rows, *weights = probes((kernel.most_rows, inputs), (MULTIPLE, inputs), (2 * MULTIPLE, inputs))
-    for count in (3, 16, 30, 41, len(rows)):
+    for count in (kernel.fewest_rows, 16, 30, 41, len(rows)):
         outs = [torch.zeros(count, len(weight)) for weight in weights]
         kernel.took(rows[:count], weights, outs)
         if not agree(torch.cat(outs, 1), rows[:count] @ torch.cat(weights).T):
