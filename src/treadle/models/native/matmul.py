@@ -1,4 +1,4 @@
-"""Large matrix products, on processors where torch's BLAS runs at half the machine's rate.
+"""Large matrix products, on processors where torch's BLAS falls short of the machine's rate.
 
 oneDNN does not, but torch's public ways to it copy both matrices or have a slow gradient.
 """
@@ -17,23 +17,23 @@ from torch.overrides import has_torch_function
 from treadle.models.native.build import Unavailable, build, if_available
 from treadle.models.native.calls import MULTIPLE, address, agree, call, probes, suits_kernels
 
-_ZEN_5 = 26
-"""The first of AMD's families to multiply 512 bits at once, which MKL does only on Intel's."""
 _FEWEST_WEIGHTS = 1 << 15
 """A smaller layer gains less than the Python around a kernel costs."""
 
 
 @cache
 def is_blas_slow() -> bool:
-    """By the processor's name and not by timing, so that a run rounds in the same way each time."""
+    """Whether this is MKL on an AMD processor with AVX-512, which it uses only on Intel's.
+
+    By the processor's name and not by timing, so that a run rounds in the same way each time.
+    """
     try:
         first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
     except OSError:
         return False
     facts = {name.strip(): value.strip() for name, _, value in (line.partition(":") for line in first.splitlines())}
-    is_wide = facts.get("vendor_id") == "AuthenticAMD" and "avx512f" in facts["flags"].split()
     has_mkl: bool = torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]
-    return has_mkl and is_wide and int(facts["cpu family"]) >= _ZEN_5
+    return has_mkl and facts.get("vendor_id") == "AuthenticAMD" and "avx512f" in facts["flags"].split()
 
 
 def matmul(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
