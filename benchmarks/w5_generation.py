@@ -26,10 +26,10 @@ def measure(settings: Settings) -> Iterator[Run]:
         job = make_job(settings.model, seed) | {"vllm_compile": settings.vllm_compile}
         for side, (program, peer) in sides.items():
             for prompts, batch in zip(job["batches"][1:], run_side(program, job, peer)["batches"], strict=True):
-                yield _run(side, settings.model, prompts, **batch)
+                yield batch_run(side, settings.model, prompts, **batch)
 
 
-def _run(side: str, model: str, prompts: list[list[int]], samples: list[list[int]], seconds: float) -> Run:
+def batch_run(side: str, model: str, prompts: list[list[int]], samples: list[list[int]], seconds: float) -> Run:
     if (lengths := list(map(len, samples))) != [NEW_TOKENS] * PROMPTS * GROUP_SIZE:
         raise SideFailed(f"{side} made samples of these lengths: {lengths}")
     predicted = [False] * PROMPT_TOKENS + [True] * NEW_TOKENS

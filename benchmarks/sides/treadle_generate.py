@@ -1,9 +1,12 @@
 """W5: the built-in engine with its default settings, called in process as its peers are."""
 
 import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
-from job import read_job, time_generation
+from job import Generate, read_job, time_generation
 
 from treadle.clients.token_api import GenerateRequest
 from treadle.inference.config import InferenceConfig
@@ -13,8 +16,9 @@ from treadle.models.cpu import exempt_loaded_objects, tune_heap
 from treadle.models.loading import load_model
 
 
-def main() -> None:
-    job = read_job()
+@contextmanager
+def running_engine(job: SimpleNamespace) -> Iterator[tuple[Generate, Callable[[], None]]]:
+    """Yields the calls that generate and that empty the cache."""
     tune_heap()  # This and the garbage collector are set as `treadle inference` sets them.
     policy = load_model(ModelConfig(name=job.model, device="cpu", dtype="float32"))
     policy.end_token_ids = frozenset()
@@ -34,9 +38,15 @@ def main() -> None:
             pass
 
     try:
-        time_generation(job, lambda *arguments: asyncio.run(generate(*arguments)), empty_cache)
+        yield lambda *arguments: asyncio.run(generate(*arguments)), empty_cache
     finally:
         engine.close()
+
+
+def main() -> None:
+    job = read_job()
+    with running_engine(job) as calls:
+        time_generation(job, *calls)
 
 
 if __name__ == "__main__":

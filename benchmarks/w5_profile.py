@@ -1,0 +1,69 @@
+"""Where a batch of W5 spends its time: python benchmarks/w5_profile.py"""
+
+import sys
+import time
+from collections import Counter
+from types import ModuleType, SimpleNamespace
+
+from harness import SIDES
+from limit import matrix_rate
+from w5_generation import batch_run, make_job
+from workload import MODEL
+
+from treadle.inference import batched, cpu_modules
+from treadle.inference.replay import layers
+from treadle.models.native import cached_attention
+
+_PARTS = {
+    "Matrix products": [(layers, "multiply"), (cpu_modules, "multiply")],
+    "Attention over the cache": [(cached_attention, "call")],
+    "Norms, activations and rotations": [(layers, "call")],
+    "Sampling": [(batched, "sample")],
+}
+"""The calls that do each part. None of them makes another."""
+
+
+def _add_timer(module: ModuleType, name: str, part: str, spent: Counter) -> None:
+    function = getattr(module, name)
+
+    def timed(*arguments: object, **options: object) -> object:
+        began = time.perf_counter()
+        result = function(*arguments, **options)
+        spent[part] += time.perf_counter() - began
+        return result
+
+    setattr(module, name, timed)
+
+
+def main() -> None:
+    sys.path.append(str(SIDES))
+    from treadle_generate import running_engine
+
+    job, spent, runs = SimpleNamespace(**make_job(MODEL, seed=0)), Counter(), []
+    for part, calls in _PARTS.items():
+        for module, name in calls:
+            _add_timer(module, name, part, spent)
+    warm_up, *batches = job.batches
+    with running_engine(job) as (generate, empty_cache):
+        generate(warm_up, job.new_tokens)
+        spent.clear()
+        for prompts in batches:
+            empty_cache()
+            began = time.perf_counter()
+            samples = generate(prompts, job.new_tokens)
+            runs.append(batch_run("Treadle", MODEL, prompts, samples, time.perf_counter() - began))
+    seconds, flops = (sum(run[key] for run in runs) for key in ("seconds", "flops"))
+    rate = matrix_rate()
+    rows = [
+        *spent.most_common(),
+        ("All else", seconds - spent.total()),
+        ("The whole batch", seconds),
+        (f"Its {flops / len(runs) / 1e9:.0f} GFLOP at the machine's {rate / 1e9:.0f} a second", flops / rate),
+    ]
+    print("| Part | Seconds a batch |\n|---|---|")
+    for part, total in rows:
+        print(f"| {part} | {total / len(runs):.2f} |")
+
+
+if __name__ == "__main__":
+    main()
