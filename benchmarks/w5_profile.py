@@ -52,6 +52,8 @@ def main() -> None:
             began = time.perf_counter()
             samples = generate(prompts, job.new_tokens)
             runs.append(batch_run("Treadle", MODEL, prompts, samples, time.perf_counter() - began))
+    if uncalled := [part for part in _PARTS if part not in spent]:
+        sys.exit(f"The engine ran without its CPU kernels, so these parts cannot be timed: {'; '.join(uncalled)}.")
     seconds, flops = (sum(run[key] for run in runs) for key in ("seconds", "flops"))
     rate = matrix_rate()
     rows = [
