@@ -32,7 +32,7 @@ WORKLOADS = {
     "w7": w7_uneven_latency.WORKLOAD,
     "w8": w8_footprint.WORKLOAD,
 }
-TRL_MICRO_BATCHES = {"w1": 32, "w2": 2, "w3": 8}
+TRL_MICRO_BATCHES = {"w1": 32, "w2": 2, "w3": 32}
 
 
 def main() -> None:
