@@ -15,9 +15,9 @@ from treadle.inference.replay import layers
 from treadle.models.native import cached_attention
 
 _PARTS = {
-    "Matrix products": [(layers, "multiply"), (cpu_modules, "multiply")],
+    "The output head": [(cpu_modules, "multiply")],
     "Attention over the cache": [(cached_attention, "call")],
-    "Norms, activations and rotations": [(layers, "call")],
+    "Layers: their products, norms, activations and rotations": [(layers, "call")],
     "Sampling": [(batched, "sample")],
 }
 """The calls that do each part. None of them makes another."""

@@ -50,7 +50,8 @@ def assert_rounded(actual, exact):
 
 def multiplied(rows, *weights):
     outs = [torch.full((len(rows), len(weight)), torch.nan) for weight in weights]
-    products.multiply(rows, weights, outs)
+    for weight, out in zip(weights, outs, strict=True):
+        products.multiply(rows, weight, out)
     return torch.cat(outs, 1)
 
 
@@ -205,7 +206,7 @@ def test_without_a_kernel_torch_multiplies_and_the_log_says_why(monkeypatch, cap
 
 def test_a_kernel_that_computes_wrongly_is_never_used(tmp_path, monkeypatch, caplog):
     sources = shutil.copytree(build._SOURCES, tmp_path / "sources")
-    (sources / "linear.c").write_text((sources / "linear.c").read_text().replace("[v] += weight", "[v] -= weight"))
+    (sources / "columns.h").write_text((sources / "columns.h").read_text().replace("] += weight", "] -= weight"))
     monkeypatch.setattr(build, "_SOURCES", sources)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     with forget_kernels(), caplog.at_level(logging.INFO):

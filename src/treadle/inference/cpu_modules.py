@@ -46,5 +46,5 @@ class _KernelLinear(nn.Linear):
         if torch.is_grad_enabled() or has_torch_function((input,)):  # Neither autograd nor a recording sees a kernel.
             return super().forward(input)
         output = input.new_empty(*input.shape[:-1], self.out_features)
-        multiply(input.contiguous().view(-1, self.in_features), [self.weight], [output.view(-1, self.out_features)])
+        multiply(input.contiguous().view(-1, self.in_features), self.weight, output.view(-1, self.out_features))
         return output if self.bias is None else output.add_(self.bias)

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle.inference.replay.program import write_program
+from treadle.inference.replay.program import Segment, plan
 from treadle.inference.replay.recording import Attention, Recording, View, record
+from treadle.inference.replay.source import write_source
 from treadle.models.attention import Attend, TreeAttention
 from treadle.models.layers import decoder_layers
 from treadle.models.loading import LoadedModel
 from treadle.models.native.build import Unavailable, build
 from treadle.models.native.calls import address, agree, call
-from treadle.models.native.products import multiply
 
 logger = logging.getLogger(__name__)
 
@@ -82,9 +82,10 @@ class _Replay:
     def __init__(self, forward: Callable[..., Tensor], recording: Recording) -> None:
         self._forward = forward
         self._inputs, self._out = recording.inputs, recording.out
-        self._steps, self._buffers, source = write_program(recording)
-        self._stages = _compiled(source)
-        given = {*self._inputs, *(step.out for step in self._steps if isinstance(step, Attention))}
+        self._program = plan(recording)
+        source, self._buffers = write_source(self._program)
+        self._segments = _compiled(source)
+        given = {*self._inputs, *(step.out for step in self._program if isinstance(step, Attention))}
         self._written = [buffer for buffer in self._buffers if buffer.weight is None and buffer not in given]
         self._weights = {buffer: buffer.weight for buffer in self._buffers if buffer.weight is not None}
 
@@ -96,15 +97,13 @@ class _Replay:
         held = {buffer: each[0].contiguous() for buffer, each in zip(self._inputs, inputs, strict=True)}
         held |= self._weights | {buffer: torch.empty(tokens, buffer.size) for buffer in self._written}
         addresses = (c_void_p * len(self._buffers))(*[address(held[b]) if b in held else None for b in self._buffers])
-        for step in self._steps:
-            if isinstance(step, int):
-                call(self._stages, addresses, step, tokens)
-            elif isinstance(step, Attention):
+        for index, step in enumerate(self._program):
+            if isinstance(step, Segment):
+                call(self._segments, addresses, index, tokens)
+            else:
                 out = attend(step.layer, *[_of_all_tokens(view, held[view.buffer]) for view in step.states])
                 held[step.out] = out.contiguous().view(tokens, step.out.size)
                 addresses[self._buffers.index(step.out)] = address(held[step.out])
-            else:
-                multiply(held[step.rows], step.weights, [held[out] for out in step.outs])
         return held[self._out][None]
 
 

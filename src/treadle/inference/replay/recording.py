@@ -19,7 +19,7 @@ _FORMULAS = {
     "mul": "{} * {}",
     "__rmul__": "{} * {}",
     "neg": "-{}",
-    "rsqrt": "1 / __builtin_sqrtf({})",
+    "rsqrt": "1 / square_root({})",
     "silu": "silu({})",
 }
 _VIEWS = {"__getitem__", "chunk", "dropout", "float", "split", "to", "transpose", "type_as", "unsqueeze", "view"}
@@ -59,8 +59,8 @@ class Mean(NamedTuple):
 
 class Product(NamedTuple):
     rows: Buffer
-    weights: list[Tensor]
-    outs: list[Buffer]
+    weight: Buffer
+    out: Buffer
 
 
 class Attention(NamedTuple):
@@ -121,7 +121,7 @@ class _Recorder(TorchFunctionMode):
             self.new(result)
             self._elementwise("{} * {}", result, [args[0], args[0]])
         elif name == "mean" and args[1:] == (-1,) and kwargs == {"keepdim": True}:
-            self.operations.append(Mean(self.new(result), (self._view(args[0]),)))
+            self._mean(result, args[0])
         elif name == "cat" and (args[1:], kwargs) in (((), {"dim": -1}), ((-1,), {})):
             self.new(result)
             for part, place in zip(args[0], result.split([part.shape[-1] for part in args[0]], -1), strict=True):
@@ -159,10 +159,15 @@ class _Recorder(TorchFunctionMode):
         views = tuple(self._view(each, out.shape) if isinstance(each, Tensor) else float(each) for each in inputs)
         self.operations.append(Elementwise(formula, self._view(out), views))
 
+    def _mean(self, out: Tensor, values: Tensor) -> None:
+        if (view := self._view(values)).buffer.weight is not None:
+            raise Unavailable("a layer takes the mean of a weight")
+        self.operations.append(Mean(self.new(out), (view,)))
+
     def _linear(self, out: Tensor, rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
-        if self._view(weight).buffer.weight is None:
+        if (matrix := self._view(weight).buffer).weight is None:
             raise Unavailable("a layer multiplies by a matrix that is not a weight")
-        self.operations.append(Product(self.whole(rows), [weight], [self.new(out).buffer]))
+        self.operations.append(Product(self.whole(rows), matrix, self.new(out).buffer))
         if bias is not None:
             self._elementwise("{} + {}", out, [out, bias])
 

@@ -22,8 +22,10 @@ Kernel = TypeVar("Kernel")
 _SOURCES = Path(__file__).parent
 # No library is linked, so a kernel's threads are those of torch's own OpenMP runtime, or else it fails to load.
 _LINKING = ("-fopenmp", "-fPIC", "-shared", "-nostdlib")
+# For some processors GCC would not fuse a lone sum, which would then round unlike its neighbours.
+_FUSING = ("-ffp-contract=fast", "--param=avoid-fma-max-bits=0")
 # With tree-ter, GCC interleaves the steps of an unrolled loop until their sums no longer fit in the registers.
-_FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fno-tree-ter", *_LINKING)
+_FLAGS = ("-O2", "-march=native", "-fno-math-errno", "-fno-tree-ter", *_FUSING, *_LINKING)
 _COMPILER_SECONDS = 120
 _SEAL_BYTES = 16
 
@@ -37,7 +39,7 @@ def build(name: str, parameters: Sequence[Any], source: str | None = None, **siz
     compiler = (*shlex.split(os.environ.get("CC") or "gcc"), *_FLAGS)
     macros = "".join(f"#define {size.upper()} {value}\n" for size, value in sizes.items())
     text = (macros + (source or (_SOURCES / f"{name}.c").read_text())).encode()
-    texts = (_describe(compiler), text, (_SOURCES / "vectors.h").read_bytes())
+    texts = (_describe(compiler), text, *(header.read_bytes() for header in sorted(_SOURCES.glob("*.h"))))
     library = cache_folder("kernels") / f"{name}-{hashlib.blake2b(b''.join(texts), digest_size=16).hexdigest()}.so"
     try:
         if not _is_whole(library):

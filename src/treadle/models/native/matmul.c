@@ -12,7 +12,6 @@
 #define PANEL (TILE_VECTORS * LANES)
 #define BLOCK_PANELS 8
 #define BLOCK_DEPTH 384
-#define PARTS(whole, part) (((whole) + (part) - 1) / (part))
 
 // One of the strides is 1, and the size that it runs along is a multiple of 16.
 typedef struct {

@@ -19,6 +19,7 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define PARTS(whole, part) (((whole) + (part) - 1) / (part))
 #define LINE 16  // Floats in a line of the cache.
 
 typedef float Float __attribute__((may_alias));
@@ -76,16 +77,4 @@ INLINE Floats exp_of_negative(Floats x) {
     Floats series = ((r * (1.f / 5040) + 1.f / 720) * r + 1.f / 120) * r + 1.f / 24;
     series = (((series * r + 1.f / 6) * r + 0.5f) * r + 1) * r + 1;
     return choose(x < -87.f, (Floats){0}, series * (Floats)((((Ints)shifted + 127) & 255) << 23));
-}
-
-INLINE Floats silu(Floats x) {
-    Floats small = exp_of_negative(choose(x > 0, -x, x));
-    return choose(x > 0, x, x * small) / (1 + small);
-}
-
-// `count` is a multiple of LANES.
-INLINE float mean(const float *values, int count) {
-    Floats sums = {0};
-    for (int at = 0; at < count; at += LANES) sums += VECTOR_AT(values + at);
-    return sum_of_lanes(sums)[0] / count;
 }

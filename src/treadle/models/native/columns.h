@@ -1,0 +1,94 @@
+// Tokens in columns, and their products with a weight that is read where it lies.
+//
+// Each lane of a vector is one token. A block of LANES tokens is one vector for each feature, and blocks follow each
+// other. A BLAS first copies the weight into its own layout, which for few tokens takes as long as the arithmetic.
+#pragma once
+#include "vectors.h"
+
+// The sums of a tile, which is STRIP outputs of PANEL blocks, fill the registers. AVX2 has half as many.
+#define STRIP 6
+#define PANEL (LANES / 4)
+#define FEATURES_AHEAD 8  // How early columns are fetched into the first cache.
+
+// Writes one block, from the first of `count` rows. Lanes beyond them are zeros.
+static void to_columns(const float *rows, int64_t count, int64_t width, Floats *block) {
+    int64_t k = 0;
+    for (; k + LANES <= width; k += LANES) {
+        Floats square[LANES];
+        UNROLLED for (int i = 0; i < LANES; i++) square[i] = i < count ? VECTOR_AT(rows + i * width + k) : (Floats){0};
+        transpose(square);
+        UNROLLED for (int i = 0; i < LANES; i++) block[k + i] = square[i];
+    }
+    for (; k < width; k++)
+        for (int i = 0; i < LANES; i++) block[k][i] = i < count ? rows[i * width + k] : 0;
+}
+
+static void to_rows(const Floats *block, int64_t count, int64_t width, float *rows, int64_t stride) {
+    int64_t k = 0;
+    for (; k + LANES <= width; k += LANES) {
+        Floats square[LANES];
+        UNROLLED for (int i = 0; i < LANES; i++) square[i] = block[k + i];
+        transpose(square);
+        UNROLLED for (int i = 0; i < LANES; i++)
+            if (i < count) VECTOR_AT(rows + i * stride + k) = square[i];
+    }
+    for (; k < width; k++)
+        for (int i = 0; i < MIN(count, LANES); i++) rows[i * stride + k] = block[k][i];
+}
+
+// A product over `depth` of its inputs. `columns` and `weight` begin at the first of those.
+typedef struct {
+    const Floats *columns;
+    const float *weight;
+    Floats *out;
+    int64_t blocks, depth, outputs;
+    int adds;  // Whether `out` holds the sums over earlier inputs.
+} Product;
+
+INLINE void add_input(Floats sums[STRIP][PANEL], const float *weight, const Floats *columns, const int64_t inputs,
+                      const int outputs, const int blocks) {
+    UNROLLED for (int n = 0; n < outputs; n++)
+        UNROLLED for (int b = 0; b < blocks; b++) sums[n][b] += weight[n * inputs] * columns[b * inputs];
+}
+
+// For each LINE of inputs, it fetches `pace` floats of each row of the strip at `upcoming`.
+INLINE void multiply_tile(const Product *product, int64_t output, int64_t block, const float *upcoming, int64_t pace,
+                          const int64_t inputs, const int outputs, const int blocks) {
+    const float *weight = product->weight + output * inputs, *end = weight + product->depth;
+    const Floats *columns = product->columns + block * inputs;
+    Floats sums[STRIP][PANEL], *out = product->out + block * product->outputs + output;
+    UNROLLED for (int n = 0; n < outputs; n++)
+        UNROLLED for (int b = 0; b < blocks; b++) {
+            sums[n][b] = (Floats){0};
+            __builtin_prefetch(out + b * product->outputs + n, 1, 3);
+        }
+    for (; outputs == STRIP && end - weight >= LINE; weight += LINE, columns += LINE, upcoming += pace)
+        UNROLLED for (int k = 0; k < LINE; k++) {
+            if (k % 2 == 0 && k / 2 < STRIP) __builtin_prefetch(upcoming + k / 2 * inputs, 0, 2);
+            UNROLLED for (int b = 0; b < blocks; b++)
+                if (k * LANES % LINE == 0) __builtin_prefetch(columns + b * inputs + k + FEATURES_AHEAD, 0, 3);
+            add_input(sums, weight + k, columns + k, inputs, outputs, blocks);
+        }
+    while (weight < end) add_input(sums, weight++, columns++, inputs, outputs, blocks);
+    UNROLLED for (int n = 0; n < outputs; n++)
+        UNROLLED for (int b = 0; b < blocks; b++) {
+            if (product->adds) sums[n][b] += out[b * product->outputs + n];
+            out[b * product->outputs + n] = sums[n][b];
+        }
+}
+
+// Up to STRIP outputs of every block, while the next strip is fetched. Unless `inputs` is a constant, the addresses
+// of a tile do not fit in the registers.
+INLINE void multiply_strip(const Product *product, int64_t output, const int64_t inputs) {
+    const int panels = PARTS(product->blocks, PANEL), share = PARTS((int)product->depth, panels);
+    const float *upcoming = product->weight + (output + STRIP) * inputs;
+    for (int64_t block = 0; block < product->blocks; block += PANEL, upcoming += share)
+        UNROLLED for (int blocks = 1; blocks <= PANEL; blocks++) {
+            if (blocks != MIN(product->blocks - block, PANEL)) continue;
+            if (output + STRIP <= product->outputs)
+                multiply_tile(product, output, block, upcoming, PARTS(LINE, panels), inputs, STRIP, blocks);
+            else
+                for (int64_t n = output; n < product->outputs; n++)
+                    multiply_tile(product, n, block, upcoming, 0, inputs, 1, blocks);
+        }
+}

@@ -1,0 +1,68 @@
+// What the code of a recorded layer calls. One team of threads runs a whole segment of it, with the tokens in columns.
+#pragma once
+#include <omp.h>
+#include <stdlib.h>
+
+#include "columns.h"
+
+#ifndef CHUNK_TOKENS
+#define CHUNK_TOKENS 128  // Enough arithmetic for each read of a weight.
+#endif
+#ifndef MOST_DEPTH
+#define MOST_DEPTH 768    // So that a chunk's columns stay in a core's second cache while a weight passes.
+#endif
+
+// Takes `count` tokens from `first`. `shared` has room for all their blocks, and `own` for one.
+typedef void Segment(float *const *buffers, int64_t first, int64_t count, Floats *shared, Floats *own);
+
+static int run_segment(Segment *segment, int64_t shared_width, int64_t own_width, float *const *buffers,
+                       int64_t tokens, int64_t threads) {
+    const int64_t chunk_blocks = PARTS(PARTS(tokens, LANES), PARTS(tokens, CHUNK_TOKENS)), chunk = chunk_blocks * LANES;
+    Floats *memory = aligned_alloc(sizeof(Floats), (chunk_blocks * shared_width + threads * own_width) * sizeof(Floats));
+    if (!memory) return 1;
+#pragma omp parallel num_threads(threads)
+    for (int64_t first = 0; first < tokens; first += chunk)
+        segment(buffers, first, MIN(chunk, tokens - first), memory + threads * own_width,
+                memory + omp_get_thread_num() * own_width);
+    free(memory);
+    return 0;
+}
+
+#ifndef SCHED
+#define SCHED guided
+#endif
+// Every thread calls it, and must wait for the others before it reads `out`. The order of each sum is fixed, so a token
+// gives the same bits in any batch and on any number of threads.
+INLINE void multiply(const Floats *columns, int64_t blocks, const int64_t inputs, const float *weight, Floats *out,
+                     int64_t outputs) {
+    const int64_t depth = PARTS(PARTS(inputs, PARTS(inputs, MOST_DEPTH)), LINE) * LINE;
+    for (int64_t start = 0; start < inputs; start += depth) {
+        const Product part = {columns + start, weight + start, out, blocks, MIN(depth, inputs - start), outputs, start > 0};
+        if (part.adds) {
+#pragma omp barrier
+        }
+#pragma omp for schedule(SCHED) nowait
+        for (int64_t output = 0; output < outputs; output += STRIP) multiply_strip(&part, output, inputs);
+    }
+}
+
+INLINE Floats in_every_lane(float x) { return x - (Floats){0}; }
+
+INLINE Floats square_root(Floats x) {
+    for (int i = 0; i < LANES; i++) x[i] = __builtin_sqrtf(x[i]);
+    return x;
+}
+
+INLINE Floats silu(Floats x) {
+    Floats small = exp_of_negative(choose(x > 0, -x, x));
+    return choose(x > 0, x, x * small) / (1 + small);
+}
+
+INLINE Floats mean(const Floats *values, int count, int stride) {
+    Floats sums[8] = {0}, total = {0};  // Apart, they round less and need not wait for each other.
+    for (int at = 0; at < count; at += 8)
+        UNROLLED for (int i = 0; i < 8; i++)
+            if (at + i < count) sums[i] += values[(at + i) * stride];
+    UNROLLED for (int i = 0; i < 8; i++) total += sums[i];
+    return total / (float)count;
+}
