@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from treadle.models.native import build, cached_attention, matmul, products, rms_norm
+from treadle.models.native import block_sums, build, cached_attention, matmul, products, rms_norm
 
 needs_kernels = pytest.mark.skipif(
     not torch.backends.cpu.get_cpu_capability().startswith("AVX") or not (shutil.which("gcc") or os.environ.get("CI")),
@@ -27,8 +27,8 @@ def forget_kernels():
     """A process builds each kernel once, and these tests change how."""
 
     def forget():
-        kernels = (cached_attention.cached_attention, matmul._kernel, products._kernel, rms_norm._kernel)
-        for made in (build._report, *kernels):
+        kernels = (module._kernel for module in (block_sums, matmul, products, rms_norm))
+        for made in (build._report, cached_attention.cached_attention, *kernels):
             made.cache_clear()
 
     forget()

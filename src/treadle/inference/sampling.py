@@ -6,12 +6,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from treadle.core.codec import Floats
 from treadle.core.errors import RunError
+from treadle.models.native.block_sums import BLOCK, block_logsumexp
 
-_BLOCK = 256
 _USUAL_NUCLEUS = 512
 _SCORED_ROWS = 256
 
@@ -36,18 +35,18 @@ def sample(
         _require_finite(peaks)
         return [(token, 0.0) for token in best[list(rows)].tolist()]
 
-    weights = _truncate(_scale(logits, distribution.temperature).softmax(-1), distribution)
-    if missing := -weights.shape[1] % _BLOCK:
-        weights = pad(weights, (0, missing))
-    blocks = weights.view(len(weights), -1, _BLOCK)
-    masses = blocks.sum(-1)[list(rows)].cpu().double()
-    _require_finite(masses)
-    noise = torch.from_numpy(np.stack([random.gumbel(size=_BLOCK + masses.shape[1]) for random in randoms]))
-    block = (masses.log() + noise[:, _BLOCK:]).argmax(-1)
-    within = blocks[list(rows), block].cpu().double().log()
-    offset = (within + noise[:, :_BLOCK]).argmax(-1)
-    logprobs = within.gather(1, offset[:, None])[:, 0] - masses.sum(-1).log()
-    return list(zip((block * _BLOCK + offset).tolist(), logprobs.tolist(), strict=True))
+    logits = _truncate(_scale(logits, distribution.temperature), distribution)
+    own_rows, vocabulary = torch.tensor(rows), logits.shape[1]
+    log_masses = block_logsumexp(logits)[own_rows]
+    log_totals = log_masses.logsumexp(-1)
+    _require_finite(log_totals)
+    noise = torch.from_numpy(np.stack([random.gumbel(size=BLOCK + log_masses.shape[1]) for random in randoms]))
+    block = (log_masses + noise[:, BLOCK:]).argmax(-1)
+    tokens = block[:, None] * BLOCK + torch.arange(BLOCK)
+    within = logits[own_rows[:, None], tokens.clamp(max=vocabulary - 1)].cpu().double()
+    offset = (within + noise[:, :BLOCK]).masked_fill_(tokens >= vocabulary, -torch.inf).argmax(-1, keepdim=True)
+    logprobs = within.gather(1, offset)[:, 0] - log_totals
+    return list(zip(tokens.gather(1, offset)[:, 0].tolist(), logprobs.tolist(), strict=True))
 
 
 def score(logits_of: Callable[[slice], Tensor], rows: Tensor, targets: Tensor, temperature: float) -> Floats:
@@ -69,12 +68,13 @@ def _scale(logits: Tensor, temperature: float) -> Tensor:
     return (logits - logits.amax(-1, keepdim=True)).div_(max(temperature, torch.finfo(torch.float32).tiny))
 
 
-def _truncate(probabilities: Tensor, distribution: Distribution) -> Tensor:
-    """Zeroes what top-k and then top-p exclude, without normalising again. Ties with the last token kept are kept."""
-    vocabulary = probabilities.shape[1]
+def _truncate(logits: Tensor, distribution: Distribution) -> Tensor:
+    """Sets to -inf what top-k and then top-p exclude. Ties with the last token kept are kept."""
+    vocabulary = logits.shape[1]
     top_k, top_p = min(distribution.top_k or vocabulary, vocabulary), distribution.top_p or 1
     if top_k == vocabulary and top_p == 1:
-        return probabilities
+        return logits
+    probabilities = logits.softmax(-1)
     if top_k < vocabulary:
         likeliest = probabilities.topk(top_k).values
         wanted = top_p * likeliest.sum(-1, keepdim=True)
@@ -86,7 +86,7 @@ def _truncate(probabilities: Tensor, distribution: Distribution) -> Tensor:
     if top_p < 1:
         last = (likeliest.cumsum(-1)[:, :-1] < wanted).sum(-1, keepdim=True)
         likeliest = likeliest.gather(1, last)
-    return probabilities.masked_fill_(probabilities < likeliest[:, -1:], 0)
+    return logits.masked_fill(probabilities < likeliest[:, -1:], -torch.inf)
 
 
 def _require_finite(values: Tensor) -> None:
