@@ -1,5 +1,8 @@
 """Attention over the KV cache, and the tensors of that cache."""
 
+from collections.abc import Sequence
+from functools import cached_property
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from treadle.inference.layout import AttentionBatch, Chain, arrange
 from treadle.models.attention import AttentionLayer
-from treadle.models.native.cached_attention import Attention, cached_attention
+from treadle.models.native.cached_attention import Pass, cached_attention
 from treadle.models.native.calls import suits_kernels
 
 _MAX_KERNEL_QUERIES = 64
@@ -21,11 +24,14 @@ class SlotStore:
         self._capacity = capacity
         self._tensors: dict[str, Tensor] = {}
 
+    def whole(self, name: str, row_shape: Sequence[int], like: Tensor) -> Tensor:
+        if name not in self._tensors:
+            self._tensors[name] = like.new_empty(self._capacity, *row_shape)
+        return self._tensors[name]
+
     def write(self, name: str, slots: Tensor, rows: Tensor) -> Tensor:
         """Returns the whole tensor."""
-        if name not in self._tensors:
-            self._tensors[name] = rows.new_empty(self._capacity, *rows.shape[1:])
-        return self._tensors[name].index_copy_(0, slots, rows)
+        return self.whole(name, rows.shape[1:], rows).index_copy_(0, slots, rows)
 
     def read(self, name: str, slots: Tensor) -> Tensor:
         return self._tensors[name].index_select(0, slots)
@@ -38,28 +44,29 @@ class CachedAttention:
         self._store = store
         self._batches = [_Batch(batch, device) for batch in arrange(chains)]
         self.new_slots = torch.from_numpy(np.concatenate([c.slots[-len(c.rows) :] for c in chains])).to(device)
+        self._kernel_passes: dict[int | None, Pass] = {}
 
     def __call__(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        # Written before anything is read: a token's context may be new in this very pass.
-        cached = self._store.write(
-            f"layer {layer.index}", self.new_slots, torch.cat([key, value], -1)[0].transpose(0, 1)
-        )
-        queries = query[0].transpose(0, 1).contiguous()
-        output = queries.new_empty(*queries.shape[:2], value.shape[-1])
-        kernel = _kernel_for(layer, query, value)
-        for batch in self._batches:
-            if kernel and batch.queries <= _MAX_KERNEL_QUERIES:
-                visible = batch.visible(layer.sliding_window)
-                kernel(queries, cached, batch.rows, batch.slots, visible, layer.scaling, output)
-            else:
-                batch.gather_and_attend(layer, queries, cached, output)
-        return output[None]
+        """Writes the cache before it reads any of it: a token's context may be new in this very pass."""
+        (_, heads, tokens, width), (_, kv_heads, _, value_width) = query.shape, value.shape
+        name, output = f"layer {layer.index}", query.new_empty(1, tokens, heads, value_width)
+        suits = suits_kernels(query) and width == value_width and layer.softcap is None
+        if suits and (kernel := cached_attention(heads, kv_heads, width)):
+            cached = self._store.whole(name, (kv_heads, 2 * width), key)
+            kernel(self._kernel_pass(layer.sliding_window), (query, key, value), cached, layer.scaling, output)
+            remaining = [batch for batch in self._batches if not batch.suits_kernel]
+        else:
+            cached = self._store.write(name, self.new_slots, torch.cat([key, value], -1)[0].transpose(0, 1))
+            remaining = self._batches
+        for batch in remaining:
+            batch.gather_and_attend(layer, query[0].transpose(0, 1), cached, output[0])
+        return output
 
-
-def _kernel_for(layer: AttentionLayer, query: Tensor, value: Tensor) -> Attention | None:
-    (_, heads, _, width), (_, kv_heads, _, value_width) = query.shape, value.shape
-    fits = suits_kernels(query) and width == value_width and layer.softcap is None
-    return cached_attention(heads, kv_heads, width) if fits else None
+    def _kernel_pass(self, window: int | None) -> Pass:
+        if window not in self._kernel_passes:
+            batches = [(each.rows, each.slots, each.visible(window)) for each in self._batches if each.suits_kernel]
+            self._kernel_passes[window] = Pass(self.new_slots, batches)
+        return self._kernel_passes[window]
 
 
 class _Batch:
@@ -67,12 +74,8 @@ class _Batch:
 
     def __init__(self, batch: AttentionBatch, device: torch.device) -> None:
         self._batch = batch
-        self.queries = batch.rows.shape[1]
+        self.suits_kernel = batch.rows.shape[1] <= _MAX_KERNEL_QUERIES
         self.rows, self.slots = (torch.from_numpy(each.ravel()).to(device) for each in (batch.rows, batch.slots))
-        # Each row once, and the first place where it appears among the padded queries.
-        self._own_rows, self._places = (
-            torch.from_numpy(a).to(device) for a in np.unique(batch.rows, return_index=True)
-        )
         self._visible: dict[int | None, Tensor] = {}
         self._biases: dict[tuple[int | None, int], Tensor] = {}
 
@@ -91,7 +94,13 @@ class _Batch:
         folded = folded.transpose(1, 2).flatten(2, 3)
         attended = _attend(layer, folded, gathered[..., :width], gathered[..., width:], bias)
         attended = torch.unflatten(attended, 2, (-1, repeats)).transpose(1, 2).reshape(len(self.rows), heads, -1)
-        output.index_copy_(0, self._own_rows, attended.index_select(0, self._places))
+        own_rows, places = self._unpadded
+        output.index_copy_(0, own_rows, attended.index_select(0, places))
+
+    @cached_property
+    def _unpadded(self) -> list[Tensor]:
+        """Each row once, and the first place where it appears among the padded queries."""
+        return [torch.from_numpy(each).to(self.rows.device) for each in np.unique(self._batch.rows, return_index=True)]
 
     def _bias(self, window: int | None, repeats: int, dtype: torch.dtype) -> Tensor:
         if (window, repeats) not in self._biases:

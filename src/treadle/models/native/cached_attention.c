@@ -14,15 +14,32 @@
 #define CHUNK 16  // Queries in a task.
 #define SPAN (VECTORS % 4 ? VECTORS % 2 ? 1 : 2 : 4)
 
+typedef struct {
+    const float *first;
+    int64_t head_stride, row_stride;
+} States;
+
+// An AttentionBatch.
+typedef struct {
+    const int64_t *rows, *slots;
+    const uint8_t *visible;
+    int64_t groups, queries, keys;
+} Batch;
+
 // One KV head, for queries that share much of their context. They take each block of keys in turn while it is in cache.
 typedef struct {
     const int64_t *rows, *slots;
     const uint8_t *visible;  // [queries][keys]
     int64_t queries, keys, padded_keys;
-    const float *query, *cache;  // Like `out`, they start at this head.
+    States query;  // Like `cache` and `out`, it starts at this head.
+    const float *cache;
     float *out;
     float *scores;  // [queries][REPEATS][padded_keys]
 } Task;
+
+INLINE const float *state_at(const States *states, int64_t row, int64_t head) {
+    return states->first + row * states->row_stride + head * states->head_stride;
+}
 
 // Gives each of the block's keys or values, with the last repeated to fill it.
 INLINE void find_block(const Task *task, int64_t start, int offset, const float *block[LANES]) {
@@ -59,7 +76,7 @@ static void score(const Task *task, float scaling) {
             for (int head = 0; head < REPEATS; head++) {
                 Floats scores = unseen, products[LANES];
                 if (is_needed) {
-                    const float *query = task->query + (task->rows[q] * HEADS + head) * WIDTH;
+                    const float *query = state_at(&task->query, task->rows[q], head);
                     UNROLLED for (int i = 0; i < LANES; i++) products[i] = VECTOR_AT(query) * VECTOR_AT(keys[i]);
                     for (int at = LANES; at < WIDTH; at += LANES)
                         UNROLLED for (int i = 0; i < LANES; i++)
@@ -108,39 +125,56 @@ static void mix_values(const Task *task) {
     }
 }
 
-// `rows`, `slots` and `visible` are those of an AttentionBatch. `query` and `out` are [row][HEADS][WIDTH], and `cache`
-// is [slot][KV_HEADS][key, value].
-int cached_attention(const float *query, const float *cache, const int64_t *rows, const int64_t *slots,
-                     const uint8_t *visible, float *out, int64_t groups, int64_t queries, int64_t keys, float scaling,
-                     int64_t threads) {
-    int64_t padded_keys = (keys + LANES - 1) / LANES * LANES, task_scores = CHUNK * REPEATS * padded_keys;
+static void attend(const Batch *batch, int64_t group, int64_t head, int64_t first, const States *query,
+                   const float *cache, float *out, float scaling, float *scores) {
+    // Padding repeats the group's first query, whose row must have only one writer.
+    const int64_t *rows = batch->rows + group * batch->queries;
+    int64_t end = MIN(first + CHUNK, batch->queries);
+    while (end > first && end > 1 && rows[end - 1] == rows[0]) end--;
+    const Task task = {
+        .rows = rows + first,
+        .slots = batch->slots + group * batch->keys,
+        .visible = batch->visible + (group * batch->queries + first) * batch->keys,
+        .queries = end - first,
+        .keys = batch->keys,
+        .padded_keys = PARTS(batch->keys, LANES) * LANES,
+        .query = {state_at(query, 0, head * REPEATS), query->head_stride, query->row_stride},
+        .cache = cache + head * 2 * WIDTH,
+        .out = out + head * REPEATS * WIDTH,
+        .scores = scores,
+    };
+    score(&task, scaling);
+    for (int64_t each = 0; each < task.queries * REPEATS; each++)
+        softmax((Floats *)(scores + each * task.padded_keys), task.padded_keys / LANES);
+    mix_values(&task);
+}
+
+// Writes the key and value of each of the `tokens` to its slot, and then attends for the rows of `batches`. `states`
+// are the queries, keys and values. `cache` is [slot][KV_HEADS][key, value], and `out` is [row][HEADS][WIDTH].
+int cached_attention(const States states[3], float *cache, float *out, float scaling, const int64_t *new_slots,
+                     int64_t tokens, const Batch *batches, int64_t batch_count, int64_t threads) {
+    int64_t most_keys = 1;
+    for (int64_t b = 0; b < batch_count; b++) most_keys = batches[b].keys > most_keys ? batches[b].keys : most_keys;
+    const int64_t task_scores = CHUNK * REPEATS * PARTS(most_keys, LANES) * LANES;
     float *scores = aligned_alloc(sizeof(Floats), threads * task_scores * sizeof(float));
     if (!scores) return 1;
-#pragma omp parallel for collapse(3) schedule(dynamic) num_threads(threads)
-    for (int64_t group = 0; group < groups; group++)
-        for (int64_t head = 0; head < KV_HEADS; head++)
-            for (int64_t first = 0; first < queries; first += CHUNK) {
-                // Padding repeats the group's first query, whose row must have only one writer.
-                const int64_t *own_rows = rows + group * queries;
-                int64_t end = MIN(first + CHUNK, queries);
-                while (end > first && end > 1 && own_rows[end - 1] == own_rows[0]) end--;
-                Task task = {
-                    .rows = own_rows + first,
-                    .slots = slots + group * keys,
-                    .visible = visible + (group * queries + first) * keys,
-                    .queries = end - first,
-                    .keys = keys,
-                    .padded_keys = padded_keys,
-                    .query = query + head * REPEATS * WIDTH,
-                    .cache = cache + head * 2 * WIDTH,
-                    .out = out + head * REPEATS * WIDTH,
-                    .scores = scores + omp_get_thread_num() * task_scores,
-                };
-                score(&task, scaling);
-                for (int64_t each = 0; each < task.queries * REPEATS; each++)
-                    softmax((Floats *)(task.scores + each * padded_keys), padded_keys / LANES);
-                mix_values(&task);
+#pragma omp parallel num_threads(threads)
+    {
+#pragma omp for
+        for (int64_t row = 0; row < tokens; row++)
+            for (int part = 0; part < 2 * KV_HEADS; part++) {
+                const float *state = state_at(states + 1 + part % 2, row, part / 2);
+                UNROLLED for (int at = 0; at < WIDTH; at += LANES)
+                    VECTOR_AT(cache + new_slots[row] * SLOT + part * WIDTH + at) = VECTOR_AT(state + at);
             }
+        float *own_scores = scores + omp_get_thread_num() * task_scores;
+        for (const Batch *batch = batches; batch < batches + batch_count; batch++)
+#pragma omp for collapse(3) schedule(dynamic) nowait
+            for (int64_t group = 0; group < batch->groups; group++)
+                for (int64_t head = 0; head < KV_HEADS; head++)
+                    for (int64_t first = 0; first < batch->queries; first += CHUNK)
+                        attend(batch, group, head, first, states, cache, out, scaling, own_scores);
+    }
     free(scores);
     return 0;
 }
