@@ -11,13 +11,13 @@ from w5_generation import batch_run, make_job
 from workload import MODEL
 
 from treadle.inference import batched, cpu_modules
-from treadle.inference.replay import layers
+from treadle.inference.replay import replayed
 from treadle.models.native import cached_attention
 
 _PARTS = {
     "The output head": [(cpu_modules, "multiply")],
     "Attention over the cache": [(cached_attention, "call")],
-    "Layers: their products, norms, activations and rotations": [(layers, "call")],
+    "Layers: their products, norms, activations and rotations": [(replayed, "call")],
     "Sampling": [(batched, "sample")],
 }
 """The calls that do each part. None of them makes another."""

@@ -23,7 +23,7 @@ Stage = list[Load | Elementwise | Mean | Store]
 
 class Segment(NamedTuple):
     steps: list[Stage | Product]
-    """The last is a stage."""
+    """The last is a stage, and has all the stores."""
 
 
 Program = list[Segment | Attention]
@@ -40,6 +40,12 @@ def plan(recording: Recording) -> Program:
         program[:0] = [operation for operation in operations if isinstance(operation, Attention)]
         needed_later.update(buffers_of(operations))
     return program
+
+
+def stored(program: Program) -> list[Buffer]:
+    """What the segments leave in rows."""
+    stages = [segment.steps[-1] for segment in program if isinstance(segment, Segment)]
+    return [operation.buffer for stage in stages for operation in stage if isinstance(operation, Store)]
 
 
 def buffers_of(operations: Iterable[Load | _Arithmetic | Attention | Store]) -> list[Buffer]:

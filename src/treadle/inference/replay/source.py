@@ -35,9 +35,8 @@ for (int64_t block = 0; block < blocks; block++) {{
 _BARRIER = "#pragma omp barrier"
 
 
-def write_source(program: Program) -> tuple[str, list[Buffer]]:
-    """Also gives the weights and the buffers in rows, in the order that the source takes their addresses."""
-    arguments: dict[Buffer, int] = {}
+def write_source(program: Program, arguments: list[Buffer]) -> str:
+    """`arguments` are the weights and the buffers in rows, in the order that the source takes their addresses."""
     writers = {index: _Writer(step, arguments) for index, step in enumerate(program) if isinstance(step, Segment)}
     widths = {step.rows.size for writer in writers.values() for step in writer.steps if isinstance(step, Product)}
     functions = [
@@ -45,7 +44,7 @@ def write_source(program: Program) -> tuple[str, list[Buffer]]:
         *(_SEGMENT.format(index, _indented(writer.lines())) for index, writer in writers.items()),
     ]
     calls = [_CALL.format(index, writer.shared.width, writer.own.width) for index, writer in writers.items()]
-    return _FILE.format(functions="".join(functions), calls="\n".join(calls)), list(arguments)
+    return _FILE.format(functions="".join(functions), calls="\n".join(calls))
 
 
 class _Memory:
@@ -57,7 +56,7 @@ class _Memory:
 
 
 class _Writer:
-    def __init__(self, segment: Segment, arguments: dict[Buffer, int]) -> None:
+    def __init__(self, segment: Segment, arguments: list[Buffer]) -> None:
         self.steps, self._arguments = segment.steps, arguments
         used = [buffers_of([step] if isinstance(step, Product) else step) for step in self.steps]
         uses = Counter(buffer for buffers in used for buffer in buffers if buffer.weight is None)
@@ -101,7 +100,7 @@ class _Writer:
                 yield _loops(operation, names)
 
     def _argument(self, buffer: Buffer) -> str:
-        return f"buffers[{self._arguments.setdefault(buffer, len(self._arguments))}]"
+        return f"buffers[{self._arguments.index(buffer)}]"
 
     def _all_blocks(self, buffer: Buffer) -> str:
         return f"shared + blocks * {self.shared.starts[buffer]}"
