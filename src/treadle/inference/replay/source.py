@@ -16,12 +16,13 @@ int layer(float *const *buffers, int64_t step, int64_t tokens, int64_t threads) 
 }}
 """
 _MULTIPLY = """
-static void multiply{0}(const Floats *columns, int64_t blocks, const float *weight, Floats *out, int64_t outputs) {{
-    multiply(columns, blocks, {0}, weight, out, outputs);
+static void multiply{0}(const Floats *columns, int64_t blocks, const float *weight, Floats *out, int64_t outputs,
+                        Share *shares) {{
+    multiply(columns, blocks, {0}, weight, out, outputs, shares);
 }}
 """
 _SEGMENT = """
-static void segment{}(float *const *buffers, int64_t first, int64_t count, Floats *shared, Floats *own) {{
+static void segment{}(float *const *buffers, int64_t first, int64_t count, Floats *shared, Floats *own, Share *shares) {{
     const int64_t blocks = PARTS(count, LANES);
 {}
 }}
@@ -32,7 +33,6 @@ for (int64_t block = 0; block < blocks; block++) {{
     const int64_t row = first + block * LANES, rows = count - block * LANES;
 {}
 }}"""
-_BARRIER = "#pragma omp barrier"
 
 
 def write_source(program: Program, arguments: list[Buffer]) -> str:
@@ -65,15 +65,10 @@ class _Writer:
         self.own = _Memory([buffer for buffer in uses if buffer not in self.shared.starts])
 
     def lines(self) -> Iterator[str]:
-        unfinished: set[Buffer] = set()
         for step in self.steps:
-            if unfinished and (not isinstance(step, Product) or step.rows in unfinished):
-                unfinished.clear()
-                yield _BARRIER
             if isinstance(step, Product):
-                unfinished.add(step.out)
                 rows, weight, out = self._all_blocks(step.rows), self._argument(step.weight), self._all_blocks(step.out)
-                yield f"multiply{step.rows.size}({rows}, blocks, {weight}, {out}, {step.out.size});"
+                yield f"multiply{step.rows.size}({rows}, blocks, {weight}, {out}, {step.out.size}, shares);"
             else:
                 yield _STAGE.format(_indented(self._statements(step)))
 

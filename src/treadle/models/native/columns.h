@@ -8,7 +8,11 @@
 // The sums of a tile, which is STRIP outputs of PANEL blocks, fill the registers. AVX2 has half as many.
 #define STRIP 6
 #define PANEL (LANES / 4)
+#ifdef __SSE4A__  // Only AMD has it. Its processors foresee the columns, and are slower when told.
+#define FEATURES_AHEAD 0
+#else
 #define FEATURES_AHEAD 8  // How early columns are fetched into the first cache.
+#endif
 
 // Writes one block, from the first of `count` rows. Lanes beyond them are zeros.
 static void to_columns(const float *rows, int64_t count, int64_t width, Floats *block) {
@@ -45,13 +49,7 @@ typedef struct {
     int adds;  // Whether `out` holds the sums over earlier inputs.
 } Product;
 
-INLINE void add_input(Floats sums[STRIP][PANEL], const float *weight, const Floats *columns, const int64_t inputs,
-                      const int outputs, const int blocks) {
-    UNROLLED for (int n = 0; n < outputs; n++)
-        UNROLLED for (int b = 0; b < blocks; b++) sums[n][b] += weight[n * inputs] * columns[b * inputs];
-}
-
-// For each LINE of inputs, it fetches `pace` floats of each row of the strip at `upcoming`.
+// Meanwhile it fetches from each row of the strip at `upcoming` in turn, `pace` bytes for each input.
 INLINE void multiply_tile(const Product *product, int64_t output, int64_t block, const float *upcoming, int64_t pace,
                           const int64_t inputs, const int outputs, const int blocks) {
     const float *weight = product->weight + output * inputs, *end = weight + product->depth;
@@ -62,14 +60,17 @@ INLINE void multiply_tile(const Product *product, int64_t output, int64_t block,
             sums[n][b] = (Floats){0};
             __builtin_prefetch(out + b * product->outputs + n, 1, 3);
         }
-    for (; outputs == STRIP && end - weight >= LINE; weight += LINE, columns += LINE, upcoming += pace)
-        UNROLLED for (int k = 0; k < LINE; k++) {
-            if (k % 2 == 0 && k / 2 < STRIP) __builtin_prefetch(upcoming + k / 2 * inputs, 0, 2);
+    for (; weight < end; upcoming += inputs) {
+        const float *turn_end = MIN(weight + PARTS(product->depth, STRIP), end);
+        // Unrolled, this is slower: GCC then moves the sums from register to register, and to the stack.
+        for (const char *fetched = (const char *)upcoming; weight < turn_end; weight++, columns++, fetched += pace) {
+            __builtin_prefetch(fetched, 0, 2);
             UNROLLED for (int b = 0; b < blocks; b++)
-                if (k * LANES % LINE == 0) __builtin_prefetch(columns + b * inputs + k + FEATURES_AHEAD, 0, 3);
-            add_input(sums, weight + k, columns + k, inputs, outputs, blocks);
+                if (FEATURES_AHEAD) __builtin_prefetch(columns + b * inputs + FEATURES_AHEAD, 0, 3);
+            UNROLLED for (int n = 0; n < outputs; n++)
+                UNROLLED for (int b = 0; b < blocks; b++) sums[n][b] += weight[n * inputs] * columns[b * inputs];
         }
-    while (weight < end) add_input(sums, weight++, columns++, inputs, outputs, blocks);
+    }
     UNROLLED for (int n = 0; n < outputs; n++)
         UNROLLED for (int b = 0; b < blocks; b++) {
             if (product->adds) sums[n][b] += out[b * product->outputs + n];
@@ -77,16 +78,16 @@ INLINE void multiply_tile(const Product *product, int64_t output, int64_t block,
         }
 }
 
-// Up to STRIP outputs of every block, while the next strip is fetched. Unless `inputs` is a constant, the addresses
-// of a tile do not fit in the registers.
-INLINE void multiply_strip(const Product *product, int64_t output, const int64_t inputs) {
+// Up to STRIP outputs of every block, while the strip `step` further on is fetched. Unless `inputs` is a constant, the
+// addresses of a tile do not fit in the registers.
+INLINE void multiply_strip(const Product *product, int64_t output, int step, const int64_t inputs) {
     const int panels = PARTS(product->blocks, PANEL), share = PARTS((int)product->depth, panels);
-    const float *upcoming = product->weight + (output + STRIP) * inputs;
+    const float *upcoming = product->weight + (output + step * STRIP) * inputs;
     for (int64_t block = 0; block < product->blocks; block += PANEL, upcoming += share)
         UNROLLED for (int blocks = 1; blocks <= PANEL; blocks++) {
             if (blocks != MIN(product->blocks - block, PANEL)) continue;
             if (output + STRIP <= product->outputs)
-                multiply_tile(product, output, block, upcoming, PARTS(LINE, panels), inputs, STRIP, blocks);
+                multiply_tile(product, output, block, upcoming, PARTS(4 * STRIP, panels), inputs, STRIP, blocks);
             else
                 for (int64_t n = output; n < product->outputs; n++)
                     multiply_tile(product, n, block, upcoming, 0, inputs, 1, blocks);

@@ -4,45 +4,39 @@
 #include <stdlib.h>
 
 #include "columns.h"
+#include "shares.h"
 
-#ifndef CHUNK_TOKENS
 #define CHUNK_TOKENS 128  // Enough arithmetic for each read of a weight.
-#endif
-#ifndef MOST_DEPTH
 #define MOST_DEPTH 768    // So that a chunk's columns stay in a core's second cache while a weight passes.
-#endif
 
 // Takes `count` tokens from `first`. `shared` has room for all their blocks, and `own` for one.
-typedef void Segment(float *const *buffers, int64_t first, int64_t count, Floats *shared, Floats *own);
+typedef void Segment(float *const *buffers, int64_t first, int64_t count, Floats *shared, Floats *own, Share *shares);
 
 static int run_segment(Segment *segment, int64_t shared_width, int64_t own_width, float *const *buffers,
                        int64_t tokens, int64_t threads) {
-    const int64_t chunk_blocks = PARTS(PARTS(tokens, LANES), PARTS(tokens, CHUNK_TOKENS)), chunk = chunk_blocks * LANES;
-    Floats *memory = aligned_alloc(sizeof(Floats), (chunk_blocks * shared_width + threads * own_width) * sizeof(Floats));
+    const int64_t blocks = PARTS(PARTS(tokens, LANES), PARTS(tokens, CHUNK_TOKENS)), chunk = blocks * LANES;
+    Floats *memory = aligned_alloc(sizeof(Floats), (blocks * shared_width + threads * own_width) * sizeof(Floats));
     if (!memory) return 1;
+    Share shares[threads];
+    for (int thread = 0; thread < threads; thread++) shares[thread].left = 0;
 #pragma omp parallel num_threads(threads)
     for (int64_t first = 0; first < tokens; first += chunk)
         segment(buffers, first, MIN(chunk, tokens - first), memory + threads * own_width,
-                memory + omp_get_thread_num() * own_width);
+                memory + omp_get_thread_num() * own_width, shares);
     free(memory);
     return 0;
 }
 
-#ifndef SCHED
-#define SCHED guided
-#endif
-// Every thread calls it, and must wait for the others before it reads `out`. The order of each sum is fixed, so a token
-// gives the same bits in any batch and on any number of threads.
+// Every thread calls it. The order of each sum is fixed, so a token gives the same bits in any batch and on any number
+// of threads.
 INLINE void multiply(const Floats *columns, int64_t blocks, const int64_t inputs, const float *weight, Floats *out,
-                     int64_t outputs) {
+                     int64_t outputs, Share *shares) {
     const int64_t depth = PARTS(PARTS(inputs, PARTS(inputs, MOST_DEPTH)), LINE) * LINE;
-    for (int64_t start = 0; start < inputs; start += depth) {
-        const Product part = {columns + start, weight + start, out, blocks, MIN(depth, inputs - start), outputs, start > 0};
-        if (part.adds) {
+    for (int64_t at = 0; at < inputs; at += depth) {
+        const Product part = {columns + at, weight + at, out, blocks, MIN(depth, inputs - at), outputs, at > 0};
+        Taker taker = divide(shares, PARTS(outputs, STRIP));
+        for (int64_t strip; (strip = take(&taker)) >= 0;) multiply_strip(&part, strip * STRIP, taker.step, inputs);
 #pragma omp barrier
-        }
-#pragma omp for schedule(SCHED) nowait
-        for (int64_t output = 0; output < outputs; output += STRIP) multiply_strip(&part, output, inputs);
     }
 }
 
