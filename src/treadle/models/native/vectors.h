@@ -30,6 +30,12 @@ typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 #define VECTOR_AT(pointer) (*(UnalignedFloats *)(pointer))
 #define INTERLEAVE(a, b, halves) __builtin_shuffle(a, b, (Ints){halves})
 
+// Keeps GCC from reading the vector from memory again for each use.
+INLINE Floats in_register(Floats x) {
+    __asm__("" : "+v"(x));
+    return x;
+}
+
 INLINE void transpose(Floats square[LANES]) {
     UNROLLED for (int span = LANES; span > 1; span /= 2) {
         Floats mixed[LANES];
@@ -41,13 +47,14 @@ INLINE void transpose(Floats square[LANES]) {
     }
 }
 
-// Lane i of the result is the sum of square[i]. The square is overwritten.
-INLINE Floats sum_each(Floats square[LANES]) {
-    UNROLLED for (int half = LANES / 2; half; half /= 2)
+// Lane i of the result holds a part of the sum of vectors[i % count], so all of it if there are LANES vectors. They
+// are overwritten.
+INLINE Floats fold(Floats *vectors, const int count) {
+    UNROLLED for (int half = count / 2; half; half /= 2)
         UNROLLED for (int i = 0; i < half; i++)
-            square[i] = INTERLEAVE(square[i], square[i + half], LOWER_HALVES) +
-                        INTERLEAVE(square[i], square[i + half], UPPER_HALVES);
-    return square[0];
+            vectors[i] = INTERLEAVE(vectors[i], vectors[i + half], LOWER_HALVES) +
+                         INTERLEAVE(vectors[i], vectors[i + half], UPPER_HALVES);
+    return vectors[0];
 }
 
 INLINE Floats choose(Ints condition, Floats yes, Floats no) {
