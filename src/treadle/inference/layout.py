@@ -67,8 +67,9 @@ class _Group:
     def shared_with(self, chain: Chain) -> int:
         previous = self.members[-1][0].slots
         length = min(len(previous), len(chain.slots))
-        differs = np.flatnonzero(previous[:length] != chain.slots[:length])
-        return int(differs[0]) if len(differs) else length
+        differs = previous[:length] != chain.slots[:length]
+        first = int(differs.argmax())
+        return first if differs[first] else length
 
     def gains_from(self, chain: Chain, shared: int) -> bool:
         together = _cost(self.queries + len(chain.rows), self.keys + len(chain.slots) - shared)

@@ -13,6 +13,7 @@ from treadle.models.native.block_sums import BLOCK, block_logsumexp
 
 _USUAL_NUCLEUS = 512
 _SCORED_ROWS = 256
+_LAST_BELOW_ONE = 1 - 2**-53
 
 
 class Distribution(NamedTuple):
@@ -40,7 +41,7 @@ def sample(
     log_masses = block_logsumexp(logits)[own_rows]
     log_totals = log_masses.logsumexp(-1)
     _require_finite(log_totals)
-    noise = torch.from_numpy(np.stack([random.gumbel(size=BLOCK + log_masses.shape[1]) for random in randoms]))
+    noise = _gumbel(randoms, BLOCK + log_masses.shape[1])
     block = (log_masses + noise[:, BLOCK:]).argmax(-1)
     tokens = block[:, None] * BLOCK + torch.arange(BLOCK)
     within = logits[own_rows[:, None], tokens.clamp(max=vocabulary - 1)].cpu().double()
@@ -58,6 +59,15 @@ def score(logits_of: Callable[[slice], Tensor], rows: Tensor, targets: Tensor, t
         here = (rows >= start) & (rows < start + _SCORED_ROWS)
         logprobs[here] = chunk[rows[here] - start, targets[here]].cpu()
     return logprobs.numpy()
+
+
+def _gumbel(randoms: Sequence[np.random.Generator], count: int) -> Tensor:
+    """A row from each generator. Their own `gumbel` takes its logarithms one at a time."""
+    uniform = np.empty((len(randoms), count))
+    for random, row in zip(randoms, uniform, strict=True):
+        random.random(out=row)
+    # A draw of 0 would give infinite noise, which could choose an excluded token.
+    return torch.from_numpy(1 - uniform).clamp_(max=_LAST_BELOW_ONE).log_().neg_().log_().neg_()
 
 
 def _scale(logits: Tensor, temperature: float) -> Tensor:

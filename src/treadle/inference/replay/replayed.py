@@ -24,14 +24,20 @@ class _Layout(NamedTuple):
     """The `View` of each query, key and value, with its buffer as a place in `sizes`."""
 
 
+class _Room(NamedTuple):
+    rows: list[Tensor]
+    addresses: list[int]
+    states: list[Tensor]
+
+
 class Workspace:
     """Memory that a model's layers use in turn. Making tensors for each would take longer than their attention."""
 
     def __init__(self) -> None:
         self._tokens = 0
-        self._made: dict[_Layout, tuple[list[Tensor], list[Tensor]]] = {}
+        self._made: dict[_Layout, _Room] = {}
 
-    def rows_and_states(self, layout: _Layout, tokens: int) -> tuple[list[Tensor], list[Tensor]]:
+    def room(self, layout: _Layout, tokens: int) -> _Room:
         if tokens != self._tokens:
             self._tokens, self._made = tokens, {}
         if layout not in self._made:
@@ -40,7 +46,7 @@ class Workspace:
                 rows[place].as_strided((1, heads, tokens, width), (0, head_stride, layout.sizes[place], stride), offset)
                 for place, offset, (_, heads, _, width), (_, head_stride, _, stride) in layout.states
             ]
-            self._made[layout] = rows, states
+            self._made[layout] = _Room(rows, list(map(address, rows)), states)
         return self._made[layout]
 
 
@@ -59,7 +65,7 @@ class ReplayedLayer:
             tuple(buffer.size for buffer in between), tuple((between.index(view.buffer), *view[1:]) for view in states)
         )
         weights = {buffer: buffer.weight for buffer in buffers_of(recording.operations) if buffer.weight is not None}
-        self._weights = list(weights.values())
+        self._weights, self._checked = list(weights.values()), list[int]()
         arguments = [*recording.inputs, recording.out, *between, *weights, *(step.out for step in attentions)]
         self._segments = _compiled(write_source(self._program, arguments))
         self._addresses = c_void_p * len(arguments)
@@ -69,18 +75,24 @@ class ReplayedLayer:
         tokens = inputs[0].shape[1]
         if [each.shape for each in inputs] != [(1, tokens, size) for size in self._input_sizes]:
             return self._forward(*args, attend=attend, **kwargs)
-        between, states = self._workspace.rows_and_states(self._layout, tokens)
-        out = torch.empty_like(inputs[0])
-        held = [*inputs, out, *between, *self._weights]
-        addresses = self._addresses(*map(address, held))
+        _, between, states = self._workspace.room(self._layout, tokens)
+        out, attended = torch.empty_like(inputs[0]), list[Tensor]()
+        known = [*map(address, inputs), out.data_ptr(), *between, *self._weight_addresses()]
+        addresses = self._addresses(*known)
         for index, step in enumerate(self._program):
             if isinstance(step, Segment):
                 call(self._segments, addresses, index, tokens)
             else:
                 query, key, value, *states = states
-                held.append(attend(step.layer, query, key, value).contiguous())
-                addresses[len(held) - 1] = address(held[-1])
+                attended.append(attend(step.layer, query, key, value).contiguous())
+                addresses[len(known) + len(attended) - 1] = address(attended[-1])
         return out
+
+    def _weight_addresses(self) -> list[int]:
+        """Checking a weight takes longer than asking where it is, so they are checked when one has moved."""
+        if self._checked != list(map(Tensor.data_ptr, self._weights)):
+            self._checked = list(map(address, self._weights))
+        return self._checked
 
 
 def float_tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Tensor]:
