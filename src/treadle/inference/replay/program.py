@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import NamedTuple
 
-from treadle.inference.replay.recording import Attention, Buffer, Elementwise, Mean, Product, Recording, View
+from treadle.inference.replay.fusion import fused, mentioned
+from treadle.inference.replay.recording import Arithmetic, Attention, Buffer, Elementwise, Mean, Product, Recording
 
 
 class Load(NamedTuple):
@@ -27,7 +28,6 @@ class Segment(NamedTuple):
 
 
 Program = list[Segment | Attention]
-_Arithmetic = Elementwise | Mean | Product
 
 
 def plan(recording: Recording) -> Program:
@@ -36,7 +36,7 @@ def plan(recording: Recording) -> Program:
     for _, run in groupby(reversed(recording.operations), lambda operation: isinstance(operation, Attention)):
         operations = list(run)[::-1]
         if arithmetic := [operation for operation in operations if not isinstance(operation, Attention)]:
-            program.insert(0, Segment(_in_stages(_with_transfers(arithmetic, needed_later))))
+            program.insert(0, Segment(_in_stages(_with_transfers(fused(arithmetic, needed_later), needed_later))))
         program[:0] = [operation for operation in operations if isinstance(operation, Attention)]
         needed_later.update(buffers_of(operations))
     return program
@@ -48,32 +48,30 @@ def stored(program: Program) -> list[Buffer]:
     return [operation.buffer for stage in stages for operation in stage if isinstance(operation, Store)]
 
 
-def buffers_of(operations: Iterable[Load | _Arithmetic | Attention | Store]) -> list[Buffer]:
+def buffers_of(operations: Iterable[Load | Arithmetic | Attention | Store]) -> list[Buffer]:
     """Each once, in the order of their first use."""
     buffers: list[Buffer] = []
     for operation in operations:
         if isinstance(operation, Load | Store):
             buffers.append(operation.buffer)
-        elif isinstance(operation, Product):
-            buffers += operation
         elif isinstance(operation, Attention):
             buffers += [*(view.buffer for view in operation.states), operation.out]
         else:
-            buffers += [view.buffer for view in (*operation.inputs, operation.out) if isinstance(view, View)]
+            buffers += mentioned(operation)
     return list(dict.fromkeys(buffers))
 
 
-def _written(operation: Load | _Arithmetic | Store) -> Buffer:
+def _written(operation: Load | Arithmetic | Store) -> Buffer:
     if isinstance(operation, Load | Store):
         return operation.buffer
     return operation.out if isinstance(operation, Product) else operation.out.buffer
 
 
-def _with_transfers(operations: list[_Arithmetic], needed_later: set[Buffer]) -> list[Load | _Arithmetic | Store]:
+def _with_transfers(operations: list[Arithmetic], needed_later: set[Buffer]) -> list[Load | Arithmetic | Store]:
     """A buffer is written within one segment, since what writes it in parts never calls attention in between."""
     written = list(dict.fromkeys(map(_written, operations)))
     present = set(written)
-    result: list[Load | _Arithmetic | Store] = []
+    result: list[Load | Arithmetic | Store] = []
     for operation in operations:
         missing = [buffer for buffer in buffers_of([operation]) if buffer.weight is None and buffer not in present]
         present.update(missing)
@@ -81,7 +79,7 @@ def _with_transfers(operations: list[_Arithmetic], needed_later: set[Buffer]) ->
     return [*result, *(Store(buffer) for buffer in written if buffer in needed_later)]
 
 
-def _in_stages(operations: list[Load | _Arithmetic | Store]) -> list[Stage | Product]:
+def _in_stages(operations: list[Load | Arithmetic | Store]) -> list[Stage | Product]:
     """A product that needs nothing from the open stage goes before it."""
     steps: list[Stage | Product] = []
     stage: Stage = []

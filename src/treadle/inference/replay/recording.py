@@ -69,7 +69,8 @@ class Attention(NamedTuple):
     states: tuple[View, ...]
 
 
-Operation = Elementwise | Mean | Product | Attention
+Arithmetic = Elementwise | Mean | Product
+Operation = Arithmetic | Attention
 
 
 class Recording(NamedTuple):

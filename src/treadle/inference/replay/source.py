@@ -33,6 +33,13 @@ for (int64_t block = 0; block < blocks; block++) {{
     const int64_t row = first + block * LANES, rows = count - block * LANES;
 {}
 }}"""
+# Each thread takes the features that it has just computed, which are in its own cache.
+_STAGE_BY_FEATURES = """for (int64_t block = 0; block < blocks; block++) {{
+{}
+    #pragma omp for schedule(static) nowait
+    {}
+}}
+#pragma omp barrier"""
 
 
 def write_source(program: Program, arguments: list[Buffer]) -> str:
@@ -43,7 +50,7 @@ def write_source(program: Program, arguments: list[Buffer]) -> str:
         *map(_MULTIPLY.format, sorted(widths)),
         *(_SEGMENT.format(index, _indented(writer.lines())) for index, writer in writers.items()),
     ]
-    calls = [_CALL.format(index, writer.shared.width, writer.own.width) for index, writer in writers.items()]
+    calls = [_CALL.format(index, writer.shared.width, writer.own_width) for index, writer in writers.items()]
     return _FILE.format(functions="".join(functions), calls="\n".join(calls))
 
 
@@ -62,23 +69,30 @@ class _Writer:
         uses = Counter(buffer for buffers in used for buffer in buffers if buffer.weight is None)
         outs = {step.out for step in self.steps if isinstance(step, Product)}
         self.shared = _Memory([buffer for buffer, count in uses.items() if count > 1 or buffer in outs])
-        self.own = _Memory([buffer for buffer in uses if buffer not in self.shared.starts])
+        self.own_width = max(self._own(step).width for step in self.steps if not isinstance(step, Product))
 
     def lines(self) -> Iterator[str]:
         for step in self.steps:
             if isinstance(step, Product):
                 rows, weight, out = self._all_blocks(step.rows), self._argument(step.weight), self._all_blocks(step.out)
                 yield f"multiply{step.rows.size}({rows}, blocks, {weight}, {out}, {step.out.size}, shares);"
+            elif len(step) == 1 and isinstance(step[0], Elementwise) and max(step[0].out.shape) > 1:
+                *declarations, loops = self._statements(step)
+                yield _STAGE_BY_FEATURES.format(_indented(declarations), loops)
             else:
                 yield _STAGE.format(_indented(self._statements(step)))
 
+    def _own(self, stage: Stage) -> _Memory:
+        return _Memory([each for each in buffers_of(stage) if each.weight is None and each not in self.shared.starts])
+
     def _statements(self, stage: Stage) -> Iterator[str]:
         names = {buffer: f"b{index}" for index, buffer in enumerate(buffers_of(stage))}
+        own = self._own(stage)
         for buffer, name in names.items():
             if buffer.weight is not None:
                 yield f"const float *{name} = {self._argument(buffer)};"
-            elif buffer in self.own.starts:
-                yield f"Floats *{name} = own + {self.own.starts[buffer]};"
+            elif buffer in own.starts:
+                yield f"Floats *{name} = own + {own.starts[buffer]};"
             else:
                 yield f"Floats *{name} = {self._all_blocks(buffer)} + block * {buffer.size};"
         for operation in stage:
