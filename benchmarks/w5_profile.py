@@ -12,6 +12,7 @@ from workload import MODEL
 
 from treadle.inference import batched, cpu_modules
 from treadle.inference.replay import replayed
+from treadle.models.cpu import tune_heap
 from treadle.models.native import cached_attention
 
 _PARTS = {
@@ -39,6 +40,7 @@ def main() -> None:
     sys.path.append(str(SIDES))
     from treadle_generate import running_engine
 
+    tune_heap()  # Before the tokenizer starts threads, whose heaps would take the weights and have no huge pages.
     job, spent, runs = SimpleNamespace(**make_job(MODEL, seed=0)), Counter(), []
     for part, calls in _PARTS.items():
         for module, name in calls:

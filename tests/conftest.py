@@ -17,6 +17,22 @@ def shared_folder(tmp_path_factory):
     return base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
 
 
+@pytest.fixture(params=["widest", "avx2"])
+def vectors(request, monkeypatch):
+    """The C kernels at each width of vector, on a number of threads that divides little."""
+    import torch
+
+    from tests.support.kernels import forget_kernels
+
+    if request.param == "avx2":
+        monkeypatch.setenv("CC", "gcc -mno-avx512f")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    with forget_kernels():
+        yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture(scope="session")
 def tiny_llama(shared_folder):
     """It has many end tokens, so that even at random it often ends its turn and a conversation can go on."""

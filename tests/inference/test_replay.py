@@ -72,6 +72,48 @@ async def test_logprobs_are_those_of_plain_transformers(start_engine, tmp_path, 
     assert is_recorded() == (name in RECORDED)
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("inner", [48, 100, 1700])
+def test_a_token_leaves_a_layer_with_the_same_bits_in_any_batch_and_team(vectors, tmp_path, is_recorded, inner):
+    policy = load_model(
+        ModelConfig(name=str(folder_for(tmp_path, "llama", {"intermediate_size": inner})), device="cpu")
+    )
+    copy, generator = with_cpu_modules(policy), torch.Generator().manual_seed(0)
+    assert_same(copy, policy)
+    assert is_recorded()
+    inputs = [torch.randn(1, 300, width, generator=generator) for width in (policy.text_config.hidden_size, 16, 16)]
+
+    def through_a_layer(rows):
+        hidden, *angles = (each[:, rows] for each in inputs)
+        layer = copy.module.model.layers[0]
+        return layer(hidden, position_embeddings=tuple(angles), attend=lambda _, query, *__: query.transpose(1, 2))
+
+    together = through_a_layer(slice(None))
+    for threads in (1, 2, 7):
+        torch.set_num_threads(threads)
+        for rows in (slice(299, 300), slice(3, 20), slice(40, 104), slice(1, 131)):
+            assert torch.equal(through_a_layer(rows), together[:, rows])
+
+
+def shared_by_two(states):
+    doubled = states * 2
+    return (doubled + 1) * (doubled.pow(2) + 1).rsqrt() + (doubled - states) * doubled
+
+
+def halves_swapped(states):
+    first, second = (states * 3 - states).chunk(2, -1)
+    return torch.cat([-second, first * second], -1) - (states - (states * states + 1))
+
+
+@pytest.mark.parametrize("activation", [shared_by_two, halves_swapped])
+def test_fused_loops_keep_the_order_and_the_shared_values_of_a_formula(policy, is_recorded, activation):
+    mlp = policy.module.model.layers[1].mlp
+    mlp.act_fn = nn.Identity()
+    mlp.act_fn.forward = partial(activation)
+    assert_same(with_cpu_modules(policy), policy)
+    assert is_recorded()
+
+
 def test_a_recording_follows_the_weights_and_an_adapter_as_they_change(policy, is_recorded):
     policy.adapter = Adapter.new(policy.module, LoraConfig(), seed=0)
     copy, generator = with_cpu_modules(policy), torch.Generator().manual_seed(0)

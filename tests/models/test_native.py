@@ -16,7 +16,7 @@ from tests.support.samples import random_forest
 from treadle.inference.attention import CachedAttention, SlotStore
 from treadle.inference.layout import Chain
 from treadle.models.attention import AttentionLayer, TreeAttention
-from treadle.models.native import build, products
+from treadle.models.native import block_sums, build, products
 from treadle.models.native.cached_attention import cached_attention
 from treadle.models.native.matmul import matmul, speed_up_linear_layers
 from treadle.models.native.rms_norm import fuse_norms
@@ -26,17 +26,6 @@ from treadle.orchestrator.packing import pack
 pytestmark = needs_kernels
 
 HEAD_SHAPES = [(3, 1, 16), (4, 4, 48), (4, 2, 128)]
-
-
-@pytest.fixture(params=["widest", "avx2"])
-def vectors(request, monkeypatch):
-    if request.param == "avx2":
-        monkeypatch.setenv("CC", "gcc -mno-avx512f")
-    threads = torch.get_num_threads()
-    torch.set_num_threads(3)
-    with forget_kernels():
-        yield
-    torch.set_num_threads(threads)
 
 
 def drawn(*shape, seed=0):
@@ -132,8 +121,13 @@ def test_attention_over_the_cache_sees_exactly_each_context(vectors, heads, kv_h
         states = store.write("layer 0", torch.arange(used), drawn(used, kv_heads, 2 * width))
         attend, query = CachedAttention(store, chains, torch.device("cpu")), drawn(1, heads, rows, width)
 
-        output = attend(AttentionLayer(0, 0.3, window, None), query, *drawn(2, 1, kv_heads, rows, width))
+        new_states = drawn(rows, kv_heads, 2 * width, seed=1)
+        keys_and_values = new_states.transpose(0, 1)[None].chunk(2, -1)
+        expected_cache = states.index_copy(0, attend.new_slots, new_states)
 
+        output = attend(AttentionLayer(0, 0.3, window, None), query, *keys_and_values)
+
+        torch.testing.assert_close(states, expected_cache, rtol=0, atol=0, equal_nan=True)
         for chain in chains:
             for row, position in zip(chain.rows, chain.positions, strict=True):
                 context = states[chain.slots[: position + 1][-(window or used) :]].double()
@@ -167,6 +161,20 @@ def test_huge_scores_stay_finite_and_nan_is_not_hidden(vectors):
     key[0, 0, 40, 3] = torch.nan
     output = attend(layer, query, key, value)[0]
     assert output[40:].isnan().all() and output[:40].isfinite().all()
+
+
+@pytest.mark.parametrize("vocabulary", [16, 256, 1040, 1001])
+def test_the_mass_of_each_block_of_logits(vectors, vocabulary):
+    assert block_sums._kernel()
+    logits = drawn(7, vocabulary) * torch.tensor([1, 1, 1, 1, 1, 30, 1e4])[:, None]
+    logits[0, :256], logits[1, ::2], logits[2, -1], logits[3, 3] = -torch.inf, -torch.inf, torch.nan, torch.inf
+    exact = torch.stack([block.logsumexp(-1) for block in logits.double().split(block_sums.BLOCK, -1)], 1)
+
+    masses = block_sums.block_logsumexp(logits)
+
+    assert not masses[3, 0].isfinite()
+    masses[3, 0] = torch.inf
+    torch.testing.assert_close(masses, exact, rtol=0, atol=1e-5, equal_nan=True)
 
 
 @pytest.mark.parametrize("rows", [1, 5, 700])

@@ -22,7 +22,8 @@ static void multiply{0}(const Floats *columns, int64_t blocks, const float *weig
 }}
 """
 _SEGMENT = """
-static void segment{}(float *const *buffers, int64_t first, int64_t count, Floats *shared, Floats *own, Share *shares) {{
+static void segment{}(float *const *buffers, int64_t first, int64_t count, Floats *shared, Floats *own,
+                     Share *shares) {{
     const int64_t blocks = PARTS(count, LANES);
 {}
 }}

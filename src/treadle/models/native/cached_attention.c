@@ -197,7 +197,7 @@ int cached_attention(const States states[3], float *cache, float *out, float sca
     Share shares[threads];
 #pragma omp parallel num_threads(threads)
     {
-        Taker taker = divide(shares, tasks);
+        Taker taker = divide(shares, tasks);  // The next loop ends in a barrier, so all are set before any is read.
 #pragma omp for
         for (int64_t row = 0; row < tokens; row++)
             for (int part = 0; part < 2 * KV_HEADS; part++) {

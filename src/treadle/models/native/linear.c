@@ -21,7 +21,8 @@ int linear(const float *rows, int64_t count, const float *weight, float *out, in
             const Product band = {columns, weight + first * INPUTS, sums, blocks, INPUTS, MIN(BAND, outputs - first)};
             for (int64_t output = 0; output < band.outputs; output += STRIP) multiply_strip(&band, output, 1, INPUTS);
             for (int64_t b = 0; b < blocks; b++)
-                to_rows(sums + b * band.outputs, count - b * LANES, band.outputs, out + b * LANES * outputs + first, outputs);
+                to_rows(sums + b * band.outputs, count - b * LANES, band.outputs,
+                        out + b * LANES * outputs + first, outputs);
         }
     }
     free(memory);
