@@ -84,6 +84,15 @@ def test_each_query_sees_exactly_its_own_window(seed):
                 assert sorted(batch.slots[place[0]][visible[place]]) == contexts[row][-(window or used) :]
 
 
+@pytest.mark.parametrize("vocabulary", [1000, 1024])
+def test_huge_logits_that_tie_share_the_draws(vocabulary):
+    logits, tied = torch.zeros(1, vocabulary), [3, 4, 900]
+    logits[0, tied] = 1e30
+    drawn = sample(logits, Distribution(1, None, None), [0] * 50, [np.random.default_rng(0)] * 50)
+    assert {token for token, _ in drawn} == set(tied)
+    assert [logprob for _, logprob in drawn] == pytest.approx([-np.log(3)] * 50)
+
+
 def test_attention_work_grows_with_each_context_and_not_with_the_whole_cache():
     chains = [Chain(np.r_[:20, 1000 * n : 1000 * n + 100], range(n - 1, n)) for n in range(1, 201)]
     assert sum(batch.visible.size for batch in arrange(chains)) <= 2 * 200 * 120

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
+from treadle.inference.replay import replayed
 from treadle.models.native import block_sums, build, cached_attention, matmul, products, rms_norm
 
 needs_kernels = pytest.mark.skipif(
@@ -28,7 +29,7 @@ def forget_kernels():
 
     def forget():
         kernels = (module._kernel for module in (block_sums, matmul, products, rms_norm))
-        for made in (build._report, cached_attention.cached_attention, *kernels):
+        for made in (build._report, cached_attention.cached_attention, replayed._compiled, *kernels):
             made.cache_clear()
 
     forget()

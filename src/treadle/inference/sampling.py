@@ -9,7 +9,7 @@ from torch import Tensor
 
 from treadle.core.codec import Floats
 from treadle.core.errors import RunError
-from treadle.models.native.block_sums import BLOCK, block_logsumexp
+from treadle.models.native.block_sums import BLOCK, block_sums
 
 _USUAL_NUCLEUS = 512
 _SCORED_ROWS = 256
@@ -38,13 +38,13 @@ def sample(
 
     logits = _truncate(_scale(logits, distribution.temperature), distribution)
     own_rows, vocabulary = torch.tensor(rows), logits.shape[1]
-    log_masses = block_logsumexp(logits)[own_rows]
+    peaks, log_masses = (each[own_rows] for each in block_sums(logits))
     log_totals = log_masses.logsumexp(-1)
     _require_finite(log_totals)
     noise = _gumbel(randoms, BLOCK + log_masses.shape[1])
     block = (log_masses + noise[:, BLOCK:]).argmax(-1)
     tokens = block[:, None] * BLOCK + torch.arange(BLOCK)
-    within = logits[own_rows[:, None], tokens.clamp(max=vocabulary - 1)].cpu().double()
+    within = logits[own_rows[:, None], tokens.clamp(max=vocabulary - 1)].cpu() - peaks
     offset = (within + noise[:, :BLOCK]).masked_fill_(tokens >= vocabulary, -torch.inf).argmax(-1, keepdim=True)
     logprobs = within.gather(1, offset)[:, 0] - log_totals
     return list(zip(tokens.gather(1, offset)[:, 0].tolist(), logprobs.tolist(), strict=True))

@@ -1,7 +1,7 @@
 """Puts each layer's program in the place of its forward pass, once the model has given the same results both ways."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,15 +10,17 @@ from torch import Tensor, nn
 
 from treadle.inference.replay.recording import record
 from treadle.inference.replay.replayed import ReplayedLayer, Workspace, float_tensors
-from treadle.models.attention import Attend, TreeAttention
+from treadle.models.attention import Attend, AttentionLayer, TreeAttention
 from treadle.models.layers import decoder_layers
 from treadle.models.loading import LoadedModel
 from treadle.models.native.build import Unavailable
-from treadle.models.native.calls import agree
+from treadle.models.native.calls import agree, probes
 
 logger = logging.getLogger(__name__)
 
 _PROBE_TOKENS = 7
+_LONGER_PASSES = (30, 41, 150)
+"""They take every width of tile, and more than one chunk."""
 
 
 @torch.no_grad()
@@ -33,7 +35,7 @@ def replay_layers(policy: LoadedModel) -> None:
 def _replay_or_restore(policy: LoadedModel) -> None:
     layers = decoder_layers(policy.module)
     forwards = [layer.forward for layer in layers]
-    replays: list[Callable[..., Any]] = []
+    replays: list[ReplayedLayer] = []
     workspace = Workspace()
 
     def recording(layer: nn.Module, forward: Callable[..., Any], *args: Any, attend: Attend, **kwargs: Any) -> Tensor:
@@ -51,14 +53,30 @@ def _replay_or_restore(policy: LoadedModel) -> None:
         _set_forwards(layers, replays)
         if not agree(_probe(policy, _PROBE_TOKENS), expected):
             raise Unavailable("the recording gives other results on a probe")
+        if not all(map(_repeats_itself, {replay.source: replay for replay in replays}.values())):
+            raise Unavailable("the recording gives other results in a longer pass")
     except BaseException:
         _set_forwards(layers, forwards)
         raise
 
 
-def _set_forwards(layers: nn.ModuleList, forwards: list[Callable[..., Any]]) -> None:
+def _set_forwards(layers: nn.ModuleList, forwards: Sequence[Callable[..., Any]]) -> None:
     for layer, forward in zip(layers, forwards, strict=True):
         layer.forward = forward
+
+
+def _repeats_itself(replay: ReplayedLayer) -> bool:
+    """Longer passes run other code than the probe's, but a whole model would take seconds over them."""
+    inputs = probes(*((1, _PROBE_TOKENS, size) for size in replay.input_sizes))
+    expected = replay(*inputs, attend=_attend_alone)
+    orders = (torch.arange(count) % _PROBE_TOKENS for count in _LONGER_PASSES)
+    return all(agree(replay(*(x[:, at] for x in inputs), attend=_attend_alone), expected[:, at]) for at in orders)
+
+
+def _attend_alone(_: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Depends on all of a token's own states, and on no other token's."""
+    key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
+    return (value + (query * key).mean(-1, keepdim=True)).transpose(1, 2)
 
 
 def _probe(policy: LoadedModel, length: int) -> Tensor:

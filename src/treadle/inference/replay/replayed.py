@@ -53,7 +53,7 @@ class Workspace:
 class ReplayedLayer:
     def __init__(self, forward: Callable[..., Tensor], recording: Recording, workspace: Workspace) -> None:
         self._forward, self._workspace = forward, workspace
-        self._input_sizes = [buffer.size for buffer in recording.inputs]
+        self.input_sizes = [buffer.size for buffer in recording.inputs]
         self._program = plan(recording)
         attentions = [step for step in self._program if isinstance(step, Attention)]
         states = [view for step in attentions for view in step.states]
@@ -67,13 +67,14 @@ class ReplayedLayer:
         weights = {buffer: buffer.weight for buffer in buffers_of(recording.operations) if buffer.weight is not None}
         self._weights, self._checked = list(weights.values()), list[int]()
         arguments = [*recording.inputs, recording.out, *between, *weights, *(step.out for step in attentions)]
-        self._segments = _compiled(write_source(self._program, arguments))
+        self.source = write_source(self._program, arguments)
+        self._segments = _compiled(self.source)
         self._addresses = c_void_p * len(arguments)
 
     def __call__(self, *args: Any, attend: Attend, **kwargs: Any) -> Tensor:
         inputs = [each.contiguous() for each in float_tensors(args, kwargs)]
         tokens = inputs[0].shape[1]
-        if [each.shape for each in inputs] != [(1, tokens, size) for size in self._input_sizes]:
+        if [each.shape for each in inputs] != [(1, tokens, size) for size in self.input_sizes]:
             return self._forward(*args, attend=attend, **kwargs)
         _, between, states = self._workspace.room(self._layout, tokens)
         out, attended = torch.empty_like(inputs[0]), list[Tensor]()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from ctypes import c_int64, c_void_p
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,13 +14,21 @@ from treadle.models.native.calls import MULTIPLE, address, agree, call, probes, 
 BLOCK = 256
 
 
-def block_logsumexp(logits: Tensor) -> Tensor:
-    """From [rows, vocabulary] to [rows, blocks] in double precision. The last block may be short."""
+class BlockSums(NamedTuple):
+    """On the CPU, in double precision. Added together, huge logits would round the sums away."""
+
+    peaks: Tensor
+    """[rows, 1]: the largest logit."""
+    log_masses: Tensor
+    """[rows, blocks]: the logsumexp of a block's logits less that peak. The last block may be short."""
+
+
+def block_sums(logits: Tensor) -> BlockSums:
     kernel = suits_kernels(logits) and _kernel()
     return kernel(logits.contiguous()) if kernel else _by_torch(logits)
 
 
-def _by_torch(logits: Tensor) -> Tensor:
+def _by_torch(logits: Tensor) -> BlockSums:
     if missing := -logits.shape[1] % BLOCK:
         logits = pad(logits, (0, missing), value=-torch.inf)
     blocks = logits.reshape(len(logits), -1, BLOCK)
@@ -27,21 +36,23 @@ def _by_torch(logits: Tensor) -> Tensor:
     return _joined(peaks, (blocks - peaks[..., None]).exp_().sum(-1))
 
 
-def _joined(peaks: Tensor, sums: Tensor) -> Tensor:
-    return sums.cpu().double().log_().add_(peaks.cpu())
+def _joined(peaks: Tensor, sums: Tensor) -> BlockSums:
+    peaks = peaks.cpu().double()
+    largest = peaks.amax(-1, keepdim=True)
+    return BlockSums(largest, sums.cpu().double().log_().add_(peaks.sub_(largest)))
 
 
 @if_available
-def _kernel() -> Callable[[Tensor], Tensor]:
+def _kernel() -> Callable[[Tensor], BlockSums]:
     function = build("block_sums", [c_void_p, c_int64, c_int64, c_void_p, c_void_p, c_int64], block=BLOCK)
 
-    def kernel(logits: Tensor) -> Tensor:
+    def kernel(logits: Tensor) -> BlockSums:
         rows, width = logits.shape
         peaks, sums = logits.new_empty(2, rows, -(-width // BLOCK))
         call(function, address(logits), rows, width, address(peaks), address(sums))
         return _joined(peaks, sums)
 
     (logits,) = probes((3, 2 * BLOCK + MULTIPLE))
-    if not agree(kernel(logits), _by_torch(logits)):
+    if not all(map(agree, kernel(logits), _by_torch(logits))):
         raise Unavailable("the kernel for sampling disagrees with torch on a probe")
     return kernel

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 MULTIPLE = 16
-"""Every width must be a multiple of this many floats, the widest vector."""
+"""Except in a recorded layer, every width must be a multiple of this many floats, the widest vector."""
 _TOLERANCE = 1e-4
 """As a share of the largest value."""
 
