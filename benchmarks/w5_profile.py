@@ -16,12 +16,12 @@ from treadle.models.cpu import tune_heap
 from treadle.models.native import cached_attention
 
 _PARTS = {
-    "The output head": [(cpu_modules, "multiply")],
-    "Attention over the cache": [(cached_attention, "call")],
-    "Layers: their products, norms, activations and rotations": [(replayed, "call")],
-    "Sampling": [(batched, "sample")],
+    "The output head": (cpu_modules, "multiply"),
+    "Attention over the cache": (cached_attention, "call"),
+    "Layers: their products, norms, activations and rotations": (replayed, "call"),
+    "Sampling": (batched, "sample"),
 }
-"""The calls that do each part. None of them makes another."""
+"""The call that does each part. None of them makes another."""
 
 
 def _add_timer(module: ModuleType, name: str, part: str, spent: Counter) -> None:
@@ -42,9 +42,8 @@ def main() -> None:
 
     tune_heap()  # Before the tokenizer starts threads, whose heaps would take the weights and have no huge pages.
     job, spent, runs = SimpleNamespace(**make_job(MODEL, seed=0)), Counter(), []
-    for part, calls in _PARTS.items():
-        for module, name in calls:
-            _add_timer(module, name, part, spent)
+    for part, (module, name) in _PARTS.items():
+        _add_timer(module, name, part, spent)
     warm_up, *batches = job.batches
     with running_engine(job) as (generate, empty_cache):
         generate(warm_up, job.new_tokens)

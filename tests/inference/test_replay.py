@@ -1,7 +1,6 @@
 """Whole models through the C kernels and recorded layers, against plain transformers."""
 
 import logging
-import shutil
 from functools import partial
 
 import numpy as np
@@ -10,7 +9,7 @@ import torch
 from torch import nn
 
 from tests.inference.test_engine import TIGHT, assert_exact, mixed_requests, request, together, tokens
-from tests.support.kernels import forget_kernels, needs_kernels
+from tests.support.kernels import break_header, forget_kernels, needs_kernels
 from tests.support.models import plain_model, tiny_model_folder
 from treadle.core.errors import RunError
 from treadle.inference.cpu_modules import with_cpu_modules
@@ -18,7 +17,6 @@ from treadle.models.attention import TreeAttention
 from treadle.models.config import LoraConfig, ModelConfig
 from treadle.models.loading import LoadedModel, load_model
 from treadle.models.lora import Adapter
-from treadle.models.native import build
 
 pytestmark = needs_kernels
 
@@ -151,11 +149,7 @@ def test_a_layer_that_a_recording_would_get_wrong_keeps_its_own_code(policy, is_
 
 
 def test_code_that_is_wrong_only_in_long_passes_is_never_used(policy, tmp_path, monkeypatch, caplog):
-    sources = shutil.copytree(build._SOURCES, tmp_path / "sources")
-    header = sources / "segments.h"
-    header.write_text(header.read_text().replace("out, blocks, MIN(", "out, 1, MIN("))
-    monkeypatch.setattr(build, "_SOURCES", sources)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    break_header(monkeypatch, tmp_path, "segments.h", "out, blocks, MIN(", "out, 1, MIN(")
     with forget_kernels(), caplog.at_level(logging.INFO):
         assert_same(with_cpu_modules(policy), policy)
     assert "other results in a longer pass" in caplog.text

@@ -1,7 +1,6 @@
 """The C kernels against torch in double precision, at both widths of vector."""
 
 import logging
-import shutil
 import subprocess
 import sys
 from copy import deepcopy
@@ -11,12 +10,12 @@ import pytest
 import torch
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from tests.support.kernels import forget_kernels, needs_kernels, use_matmul_kernel
+from tests.support.kernels import break_header, forget_kernels, needs_kernels, use_matmul_kernel
 from tests.support.samples import random_forest
 from treadle.inference.attention import CachedAttention, SlotStore
 from treadle.inference.layout import Chain
 from treadle.models.attention import AttentionLayer, TreeAttention
-from treadle.models.native import block_sums, build, products
+from treadle.models.native import block_sums, products
 from treadle.models.native.cached_attention import cached_attention
 from treadle.models.native.matmul import matmul, speed_up_linear_layers
 from treadle.models.native.rms_norm import fuse_norms
@@ -213,10 +212,7 @@ def test_without_a_kernel_torch_multiplies_and_the_log_says_why(monkeypatch, cap
 
 
 def test_a_kernel_that_computes_wrongly_is_never_used(tmp_path, monkeypatch, caplog):
-    sources = shutil.copytree(build._SOURCES, tmp_path / "sources")
-    (sources / "columns.h").write_text((sources / "columns.h").read_text().replace("] += weight", "] -= weight"))
-    monkeypatch.setattr(build, "_SOURCES", sources)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    break_header(monkeypatch, tmp_path, "columns.h", "] += weight", "] -= weight")
     with forget_kernels(), caplog.at_level(logging.INFO):
         assert not products.has_kernel(drawn(32, 16))
     assert "disagrees with torch" in caplog.text

@@ -23,6 +23,14 @@ def use_matmul_kernel(monkeypatch):
     assert matmul._kernel()
 
 
+def break_header(monkeypatch, tmp_path, name, right, wrong):
+    """Kernels are then built from a changed copy of the sources, in a cache of their own."""
+    sources = shutil.copytree(build._SOURCES, tmp_path / "sources")
+    (sources / name).write_text((sources / name).read_text().replace(right, wrong))
+    monkeypatch.setattr(build, "_SOURCES", sources)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+
 @contextmanager
 def forget_kernels():
     """A process builds each kernel once, and these tests change how."""

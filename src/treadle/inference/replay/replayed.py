@@ -26,6 +26,7 @@ class _Layout(NamedTuple):
 
 class _Room(NamedTuple):
     rows: list[Tensor]
+    """Held only so that their `addresses` stay valid."""
     addresses: list[int]
     states: list[Tensor]
 
