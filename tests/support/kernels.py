@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from treadle.inference.replay import replayed
-from treadle.models.native import block_sums, build, cached_attention, matmul, products, rms_norm
+from treadle.models.native import block_sums, build, cached_attention, in_turn, matmul, products, rms_norm
 
 needs_kernels = pytest.mark.skipif(
     not torch.backends.cpu.get_cpu_capability().startswith("AVX") or not (shutil.which("gcc") or os.environ.get("CI")),
@@ -37,7 +37,7 @@ def forget_kernels():
 
     def forget():
         kernels = (module._kernel for module in (block_sums, matmul, products, rms_norm))
-        for made in (build._report, cached_attention.cached_attention, replayed._compiled, *kernels):
+        for made in (build._report, cached_attention.cached_attention, replayed._compiled, in_turn._runner, *kernels):
             made.cache_clear()
 
     forget()

@@ -1,6 +1,6 @@
 """Attention over the KV cache, and the tensors of that cache."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -8,13 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from treadle.inference.layout import AttentionBatch, Chain, arrange
+from treadle.inference.layout import AttentionBatch, Chain, arrange, list_queries
 from treadle.models.attention import AttentionLayer
-from treadle.models.native.cached_attention import Pass, cached_attention
+from treadle.models.native.cached_attention import cached_attention
 from treadle.models.native.calls import suits_kernels
-
-_MAX_KERNEL_QUERIES = 64
-"""With more queries to a group, gathering its keys for a matrix product pays."""
+from treadle.models.native.in_turn import Call, run_in_turn
 
 
 class SlotStore:
@@ -41,32 +39,50 @@ class CachedAttention:
     """The `attend` of one forward pass. What does not depend on the layer is worked out once."""
 
     def __init__(self, store: SlotStore, chains: list[Chain], device: torch.device) -> None:
-        self._store = store
-        self._batches = [_Batch(batch, device) for batch in arrange(chains)]
+        self._store, self._chains, self._device = store, chains, device
         self.new_slots = torch.from_numpy(np.concatenate([c.slots[-len(c.rows) :] for c in chains])).to(device)
-        self._kernel_passes: dict[int | None, Pass] = {}
 
     def __call__(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Writes the cache before it reads any of it: a token's context may be new in this very pass."""
-        (_, heads, tokens, width), (_, kv_heads, _, value_width) = query.shape, value.shape
-        name, output = f"layer {layer.index}", query.new_empty(1, tokens, heads, value_width)
-        suits = suits_kernels(query) and width == value_width and layer.softcap is None
-        if suits and (kernel := cached_attention(heads, kv_heads, width)):
-            cached = self._store.whole(name, (kv_heads, 2 * width), key)
-            kernel(self._kernel_pass(layer.sliding_window), (query, key, value), cached, layer.scaling, output)
-            remaining = [batch for batch in self._batches if not batch.suits_kernel]
-        else:
-            cached = self._store.write(name, self.new_slots, torch.cat([key, value], -1)[0].transpose(0, 1))
-            remaining = self._batches
-        for batch in remaining:
+        output = query.new_empty(1, query.shape[2], query.shape[1], value.shape[3])
+        states = [each if each.stride(3) == 1 else each.contiguous() for each in (query, key, value)]
+        if call := self.deferred(states, output)(layer):
+            run_in_turn([call])
+            return output
+        cached = self._store.write(_name(layer), self.new_slots, torch.cat([key, value], -1)[0].transpose(0, 1))
+        for batch in self._batches:
             batch.gather_and_attend(layer, query[0].transpose(0, 1), cached, output[0])
         return output
 
-    def _kernel_pass(self, window: int | None) -> Pass:
-        if window not in self._kernel_passes:
-            batches = [(each.rows, each.slots, each.visible(window)) for each in self._batches if each.suits_kernel]
-            self._kernel_passes[window] = Pass(self.new_slots, batches)
-        return self._kernel_passes[window]
+    def deferred(self, states: Sequence[Tensor], output: Tensor) -> Callable[[AttentionLayer], Call | None]:
+        """For layers that will find their query, key and value in `states`: each one's call, if a kernel suits it."""
+        query, key, value = states
+        (_, heads, _, width), kv_heads = query.shape, key.shape[1]
+        suits = suits_kernels(query) and width == value.shape[3] and all(each.stride(3) == 1 for each in states)
+        if not (suits and (kernel := cached_attention(heads, kv_heads, width))):
+            return lambda _: None
+        operands = kernel.operands(*self._queries, states, output)
+
+        def call(layer: AttentionLayer) -> Call | None:
+            if layer.softcap is not None:
+                return None
+            cached = self._store.whole(_name(layer), (kv_heads, 2 * width), key)
+            return kernel.call(operands, cached, layer.scaling, layer.sliding_window)
+
+        return call
+
+    @cached_property
+    def _queries(self) -> tuple[Tensor, Tensor]:
+        queries, slots = list_queries(self._chains)
+        return torch.from_numpy(queries), torch.from_numpy(slots)
+
+    @cached_property
+    def _batches(self) -> list["_Batch"]:
+        return [_Batch(batch, self._device) for batch in arrange(self._chains)]
+
+
+def _name(layer: AttentionLayer) -> str:
+    return f"layer {layer.index}"
 
 
 class _Batch:
@@ -74,15 +90,8 @@ class _Batch:
 
     def __init__(self, batch: AttentionBatch, device: torch.device) -> None:
         self._batch = batch
-        self.suits_kernel = batch.rows.shape[1] <= _MAX_KERNEL_QUERIES
         self.rows, self.slots = (torch.from_numpy(each.ravel()).to(device) for each in (batch.rows, batch.slots))
-        self._visible: dict[int | None, Tensor] = {}
         self._biases: dict[tuple[int | None, int], Tensor] = {}
-
-    def visible(self, window: int | None) -> Tensor:
-        if window not in self._visible:
-            self._visible[window] = torch.from_numpy(self._batch.visible_within(window)).to(self.rows.device)
-        return self._visible[window]
 
     def gather_and_attend(self, layer: AttentionLayer, queries: Tensor, cached: Tensor, output: Tensor) -> None:
         (_, heads, width), kv_heads = queries.shape, cached.shape[1]
@@ -104,7 +113,8 @@ class _Batch:
 
     def _bias(self, window: int | None, repeats: int, dtype: torch.dtype) -> Tensor:
         if (window, repeats) not in self._biases:
-            bias = torch.where(self.visible(window), 0.0, -torch.inf).to(dtype)
+            visible = torch.from_numpy(self._batch.visible_within(window)).to(self.rows.device)
+            bias = torch.where(visible, 0.0, -torch.inf).to(dtype)
             self._biases[window, repeats] = bias.repeat_interleave(repeats, 1)[:, None]
         return self._biases[window, repeats]
 

@@ -37,6 +37,9 @@ class Chain:
     def positions(self) -> range:
         return range(len(self.slots) - len(self.rows), len(self.slots))
 
+    def last_seen(self, position: int) -> int:
+        return next((block[-1] for block in self.blocks if position in block), position)
+
 
 @dataclass(frozen=True)
 class AttentionBatch:
@@ -82,6 +85,16 @@ class _Group:
         self.keys += len(own)
 
 
+def list_queries(chains: list[Chain]) -> tuple[Indices, Indices]:
+    """The `queries` and `slots` of a `CacheKernel`, which needs neither groups nor padding."""
+    chains, fields, start = _by_context(chains), list[int](), 0
+    for chain in chains:
+        for row, position in zip(chain.rows, chain.positions, strict=True):
+            fields += (row, start, position, 1 + (chain.last_seen(position) if chain.blocks else position))
+        start += len(chain.slots)
+    return np.array(fields, np.int64).reshape(-1, 4), np.concatenate([chain.slots for chain in chains])
+
+
 def arrange(chains: list[Chain]) -> list[AttentionBatch]:
     batches: list[list[_Group]] = []
     for group in sorted(_group(chains), key=lambda group: group.keys, reverse=True):
@@ -96,10 +109,14 @@ def _cost(queries: int, keys: int) -> int:
     return (queries + _KEY_READ_COST) * keys
 
 
+def _by_context(chains: list[Chain]) -> list[Chain]:
+    """In this order, no earlier chain shares more with a chain than the one just before it."""
+    return sorted(chains, key=lambda chain: chain.slots.tobytes())
+
+
 def _group(chains: list[Chain]) -> list[_Group]:
     groups: list[_Group] = []
-    # In this order, no earlier chain shares more with a chain than the one just before it.
-    for chain in sorted(chains, key=lambda chain: chain.slots.tobytes()):
+    for chain in _by_context(chains):
         shared = groups[-1].shared_with(chain) if groups else 0
         if not (shared and groups[-1].gains_from(chain, shared)):
             groups.append(_Group())

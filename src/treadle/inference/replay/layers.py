@@ -3,13 +3,14 @@
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from treadle.inference.replay.recording import record
-from treadle.inference.replay.replayed import ReplayedLayer, Workspace, float_tensors
+from treadle.inference.replay.replayed import LayerProgram, ReplayedLayers, Workspace, float_tensors
 from treadle.models.attention import Attend, AttentionLayer, TreeAttention
 from treadle.models.layers import decoder_layers
 from treadle.models.loading import LoadedModel
@@ -35,29 +36,50 @@ def replay_layers(policy: LoadedModel) -> None:
 def _replay_or_restore(policy: LoadedModel) -> None:
     layers = decoder_layers(policy.module)
     forwards = [layer.forward for layer in layers]
-    replays: list[ReplayedLayer] = []
-    workspace = Workspace()
-
-    def recording(layer: nn.Module, forward: Callable[..., Any], *args: Any, attend: Attend, **kwargs: Any) -> Tensor:
-        inputs = list(float_tensors(args, kwargs))
-        if any(each.shape[:-1] != (1, 1) for each in inputs):
-            raise Unavailable("a layer has an input that is not one row for each token")
-        recorded = record(partial(forward, *args, **kwargs), inputs, layer.parameters())
-        replays.append(ReplayedLayer(forward, recorded, workspace))
-        return inputs[0].clone()
-
     expected = _probe(policy, _PROBE_TOKENS)
     try:
-        _set_forwards(layers, [partial(recording, *each) for each in zip(layers, forwards, strict=True)])
-        _probe(policy, 1)
-        _set_forwards(layers, replays)
+        runs, workspace = _record_runs(policy, layers), Workspace()
+        replays = [(ReplayedLayers(run, workspace), *[_already_run] * (len(run) - 1)) for run in runs]
+        _set_forwards(layers, list(chain(*replays)))
         if not agree(_probe(policy, _PROBE_TOKENS), expected):
             raise Unavailable("the recording gives other results on a probe")
-        if not all(map(_repeats_itself, {replay.source: replay for replay in replays}.values())):
+        if not all(map(_repeats_itself, {program.source: program for program in chain(*runs)}.values())):
             raise Unavailable("the recording gives other results in a longer pass")
     except BaseException:
         _set_forwards(layers, forwards)
         raise
+
+
+def _record_runs(policy: LoadedModel, layers: nn.ModuleList) -> list[list[LayerProgram]]:
+    """A run is layers between which the model does nothing. A probe cannot tell what it would do there with images."""
+    runs: list[list[LayerProgram]] = []
+    passed_on: dict[int | str, Any] = {}
+
+    def recording(layer: nn.Module, forward: Callable[..., Any], *args: Any, attend: Attend, **kwargs: Any) -> Tensor:
+        nonlocal passed_on
+        inputs = list(float_tensors(args, kwargs))
+        if any(each.shape[:-1] != (1, 1) for each in inputs) or args[0] is not inputs[0]:
+            raise Unavailable("a layer's inputs are not its hidden states and other rows for each token")
+        given: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}
+        is_same = given.keys() == passed_on.keys() and all(given[name] is passed_on[name] for name in given)
+        if policy.vision or not (is_same and torch.equal(args[0], _marker(args[0]))):
+            runs.append([])
+        runs[-1].append(LayerProgram(forward, record(partial(forward, *args, **kwargs), inputs, layer.parameters())))
+        passed_on = given | {0: (output := _marker(args[0]))}
+        return output
+
+    _set_forwards(layers, [partial(recording, layer, layer.forward) for layer in layers])
+    _probe(policy, 1)
+    return runs
+
+
+def _marker(hidden: Tensor) -> Tensor:
+    """Values that would show a change made in place."""
+    return probes(hidden.shape)[0]
+
+
+def _already_run(hidden: Tensor, *_: Any, **__: Any) -> Tensor:
+    return hidden
 
 
 def _set_forwards(layers: nn.ModuleList, forwards: Sequence[Callable[..., Any]]) -> None:
@@ -65,12 +87,12 @@ def _set_forwards(layers: nn.ModuleList, forwards: Sequence[Callable[..., Any]])
         layer.forward = forward
 
 
-def _repeats_itself(replay: ReplayedLayer) -> bool:
+def _repeats_itself(program: LayerProgram) -> bool:
     """Longer passes run other code than the probe's, but a whole model would take seconds over them."""
-    inputs = probes(*((1, _PROBE_TOKENS, size) for size in replay.input_sizes))
-    expected = replay(*inputs, attend=_attend_alone)
-    orders = (torch.arange(count) % _PROBE_TOKENS for count in _LONGER_PASSES)
-    return all(agree(replay(*(x[:, at] for x in inputs), attend=_attend_alone), expected[:, at]) for at in orders)
+    inputs = probes(*((1, _PROBE_TOKENS, size) for size in program.input_sizes))
+    replay = partial(ReplayedLayers([program], Workspace()), attend=_attend_alone)
+    expected, orders = replay(*inputs), (torch.arange(count) % _PROBE_TOKENS for count in _LONGER_PASSES)
+    return all(agree(replay(*(x[:, at] for x in inputs)), expected[:, at]) for at in orders)
 
 
 def _attend_alone(_: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

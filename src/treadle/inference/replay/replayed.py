@@ -1,19 +1,22 @@
-"""Runs a layer's program on the tokens of a pass."""
+"""Runs the programs of consecutive layers on the tokens of a pass."""
 
-from collections.abc import Callable, Iterator
-from ctypes import c_int64, c_void_p
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from treadle.inference.attention import CachedAttention
 from treadle.inference.replay.program import Segment, buffers_of, plan, stored
 from treadle.inference.replay.recording import Attention, Recording
 from treadle.inference.replay.source import write_source
-from treadle.models.attention import Attend
-from treadle.models.native.build import Unavailable, build
-from treadle.models.native.calls import address, call
+from treadle.models.attention import Attend, AttentionLayer
+from treadle.models.native.build import Unavailable
+from treadle.models.native.calls import address
+from treadle.models.native.in_turn import Call, Deferred, integers, run_in_turn
+
+_BEFORE_ATTENTION, _AFTER_ATTENTION = 0, 2
 
 
 class _Layout(NamedTuple):
@@ -21,14 +24,18 @@ class _Layout(NamedTuple):
 
     sizes: tuple[int, ...]
     states: tuple[tuple[int, int, tuple[int, ...], tuple[int, ...]], ...]
-    """The `View` of each query, key and value, with its buffer as a place in `sizes`."""
+    """The `View` of the query, key and value, with its buffer as a place in `sizes`."""
 
 
-class _Room(NamedTuple):
-    rows: list[Tensor]
-    """Held only so that their `addresses` stay valid."""
-    addresses: list[int]
-    states: list[Tensor]
+class _Room:
+    def __init__(self, layout: _Layout, tokens: int) -> None:
+        self._rows = rows = [torch.empty(tokens, size) for size in layout.sizes]
+        self.states = query, _, value = [
+            rows[place].as_strided((1, heads, tokens, width), (0, head_stride, layout.sizes[place], stride), offset)
+            for place, offset, (_, heads, _, width), (_, head_stride, _, stride) in layout.states
+        ]
+        self.attended = torch.empty(1, tokens, query.shape[1], value.shape[3])
+        self.addresses = integers([*map(address, rows), address(self.attended)])
 
 
 class Workspace:
@@ -42,59 +49,68 @@ class Workspace:
         if tokens != self._tokens:
             self._tokens, self._made = tokens, {}
         if layout not in self._made:
-            rows = [torch.empty(tokens, size) for size in layout.sizes]
-            states = [
-                rows[place].as_strided((1, heads, tokens, width), (0, head_stride, layout.sizes[place], stride), offset)
-                for place, offset, (_, heads, _, width), (_, head_stride, _, stride) in layout.states
-            ]
-            self._made[layout] = _Room(rows, list(map(address, rows)), states)
+            self._made[layout] = _Room(layout, tokens)
         return self._made[layout]
 
 
-class ReplayedLayer:
-    def __init__(self, forward: Callable[..., Tensor], recording: Recording, workspace: Workspace) -> None:
-        self._forward, self._workspace = forward, workspace
+class LayerProgram:
+    """It overwrites the hidden states that it is given. A token's are read before they are written."""
+
+    def __init__(self, forward: Callable[..., Tensor], recording: Recording) -> None:
+        self.forward = forward
         self.input_sizes = [buffer.size for buffer in recording.inputs]
-        self._program = plan(recording)
-        attentions = [step for step in self._program if isinstance(step, Attention)]
-        states = [view for step in attentions for view in step.states]
-        between = stored(self._program)
-        if recording.out not in between or any(view.buffer not in between for view in states):
+        program = plan(recording)
+        if list(map(type, program)) != [Segment, Attention, Segment]:
+            raise Unavailable("a layer does not attend exactly once, with arithmetic before and after")
+        (attention,) = (step for step in program if isinstance(step, Attention))
+        between = stored(program[:_AFTER_ATTENTION])
+        if stored(program) != [*between, recording.out] or any(view.buffer not in between for view in attention.states):
             raise Unavailable("a layer returns or attends to something that it did not compute")
-        between.remove(recording.out)
-        self._layout = _Layout(
-            tuple(buffer.size for buffer in between), tuple((between.index(view.buffer), *view[1:]) for view in states)
-        )
+        self.attention = attention.layer
+        states = tuple((between.index(view.buffer), *view[1:]) for view in attention.states)
+        self.layout = _Layout(tuple(buffer.size for buffer in between), states)
         weights = {buffer: buffer.weight for buffer in buffers_of(recording.operations) if buffer.weight is not None}
-        self._weights, self._checked = list(weights.values()), list[int]()
-        arguments = [*recording.inputs, recording.out, *between, *weights, *(step.out for step in attentions)]
-        self.source = write_source(self._program, arguments)
-        self._segments = _compiled(self.source)
-        self._addresses = c_void_p * len(arguments)
+        self._weights, self._checked = list(weights.values()), b""
+        self.source = write_source(program, [recording.out, *recording.inputs, *between, attention.out, *weights])
+        self._kernel = _compiled(self.source)
 
-    def __call__(self, *args: Any, attend: Attend, **kwargs: Any) -> Tensor:
-        inputs = [each.contiguous() for each in float_tensors(args, kwargs)]
-        tokens = inputs[0].shape[1]
-        if [each.shape for each in inputs] != [(1, tokens, size) for size in self.input_sizes]:
-            return self._forward(*args, attend=attend, **kwargs)
-        _, between, states = self._workspace.room(self._layout, tokens)
-        out, attended = torch.empty_like(inputs[0]), list[Tensor]()
-        known = [*map(address, inputs), out.data_ptr(), *between, *self._weight_addresses()]
-        addresses = self._addresses(*known)
-        for index, step in enumerate(self._program):
-            if isinstance(step, Segment):
-                call(self._segments, addresses, index, tokens)
+    def segments(self, tokens_and_inputs: bytes, room: _Room) -> list[Call]:
+        # Checking a weight takes longer than asking where it is, so they are checked when one has moved.
+        if self._checked != integers(list(map(Tensor.data_ptr, self._weights))):
+            self._checked = integers(list(map(address, self._weights)))
+        fields = tokens_and_inputs + room.addresses + self._checked
+        return [self._kernel(integers([step]) + fields) for step in (_BEFORE_ATTENTION, _AFTER_ATTENTION)]
+
+
+class ReplayedLayers:
+    """Each takes the hidden states of the one before, and otherwise the same arguments."""
+
+    def __init__(self, layers: Sequence[LayerProgram], workspace: Workspace) -> None:
+        self._layers, self._workspace = layers, workspace
+
+    def __call__(self, hidden: Tensor, *args: Any, attend: Attend, **kwargs: Any) -> Tensor:
+        others, tokens = [each.contiguous() for each in float_tensors(args, kwargs)], hidden.shape[1]
+        if [each.shape for each in (hidden, *others)] != [(1, tokens, size) for size in self._layers[0].input_sizes]:
+            for layer in self._layers:
+                hidden = layer.forward(hidden, *args, attend=attend, **kwargs)
+            return hidden
+        hidden = hidden.clone(memory_format=torch.contiguous_format)
+        tokens_and_inputs = integers([tokens, *map(address, (hidden, hidden, *others))])
+        deferred: dict[_Room, Callable[[AttentionLayer], Call | None]] = {}
+        calls: list[Call] = []
+        for layer in self._layers:
+            room = self._workspace.room(layer.layout, tokens)
+            if room not in deferred and isinstance(attend, CachedAttention):
+                deferred[room] = attend.deferred(room.states, room.attended)
+            before, after = layer.segments(tokens_and_inputs, room)
+            if deferred and (attention := deferred[room](layer.attention)):
+                calls += [before, attention, after]
             else:
-                query, key, value, *states = states
-                attended.append(attend(step.layer, query, key, value).contiguous())
-                addresses[len(known) + len(attended) - 1] = address(attended[-1])
-        return out
-
-    def _weight_addresses(self) -> list[int]:
-        """Checking a weight takes longer than asking where it is, so they are checked when one has moved."""
-        if self._checked != list(map(Tensor.data_ptr, self._weights)):
-            self._checked = list(map(address, self._weights))
-        return self._checked
+                run_in_turn([*calls, before])
+                room.attended.copy_(attend(layer.attention, *room.states))
+                calls = [after]
+        run_in_turn(calls)
+        return hidden
 
 
 def float_tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Tensor]:
@@ -105,5 +121,5 @@ def float_tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Ten
 
 
 @cache
-def _compiled(source: str) -> Callable[..., int]:
-    return build("layer", [c_void_p, c_int64, c_int64, c_int64], source=source)
+def _compiled(source: str) -> Deferred:
+    return Deferred("layer", source)

@@ -9,6 +9,11 @@
 #define CHUNK_TOKENS 128  // Enough arithmetic for each read of a weight.
 #define MOST_DEPTH 768    // So that a chunk's columns stay in a core's second cache while a weight passes.
 
+typedef struct {
+    int64_t step, tokens;
+    float *buffers[];
+} Call;
+
 // Takes `count` tokens from `first`. `shared` has room for all their blocks, and `own` for one.
 typedef void Segment(float *const *buffers, int64_t first, int64_t count, Floats *shared, Floats *own, Share *shares);
 

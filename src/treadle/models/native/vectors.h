@@ -7,10 +7,12 @@
 #define LANES 16
 #define LOWER_HALVES 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
 #define UPPER_HALVES 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
+#define LANE_NUMBERS (Ints){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}
 #elif defined(__AVX2__) && defined(__FMA__)
 #define LANES 8
 #define LOWER_HALVES 0, 8, 1, 9, 2, 10, 3, 11
 #define UPPER_HALVES 4, 12, 5, 13, 6, 14, 7, 15
+#define LANE_NUMBERS (Ints){0, 1, 2, 3, 4, 5, 6, 7}
 #else
 #error "the processor has neither AVX2 nor AVX-512"
 #endif
@@ -19,6 +21,7 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define PARTS(whole, part) (((whole) + (part) - 1) / (part))
 #define LINE 16  // Floats in a line of the cache.
 
@@ -47,13 +50,24 @@ INLINE void transpose(Floats square[LANES]) {
     }
 }
 
-// Lane i of the result holds a part of the sum of vectors[i % count], so all of it if there are LANES vectors. They
-// are overwritten.
-INLINE Floats fold(Floats *vectors, const int count) {
-    UNROLLED for (int half = count / 2; half; half /= 2)
-        UNROLLED for (int i = 0; i < half; i++)
-            vectors[i] = INTERLEAVE(vectors[i], vectors[i + half], LOWER_HALVES) +
-                         INTERLEAVE(vectors[i], vectors[i + half], UPPER_HALVES);
+// A quad is four neighbouring lanes. In each, lane i of the result is the sum of that quad of four[i].
+INLINE Floats fold_within_quads(const Floats four[4]) {
+    const Ints quad = LANE_NUMBERS & ~3, lane = LANE_NUMBERS & 3;
+    const Ints singles = quad + lane / 2 + lane % 2 * LANES, pairs = quad + lane % 2 + lane / 2 * LANES;
+    Floats two[2];
+    UNROLLED for (int i = 0; i < 2; i++)
+        two[i] = __builtin_shuffle(four[2 * i], four[2 * i + 1], singles) +
+                 __builtin_shuffle(four[2 * i], four[2 * i + 1], singles + 2);
+    return __builtin_shuffle(two[0], two[1], pairs) + __builtin_shuffle(two[0], two[1], pairs + 2);
+}
+
+// Quad i of the result is the sum of the quads of vectors[i]. They are overwritten.
+INLINE Floats fold_quads(Floats vectors[LANES / 4]) {
+    const Ints even = LANE_NUMBERS + (LANE_NUMBERS & ~3);
+    UNROLLED for (int count = LANES / 8; count; count /= 2)
+        UNROLLED for (int i = 0; i < count; i++)
+            vectors[i] = __builtin_shuffle(vectors[2 * i], vectors[2 * i + 1], even) +
+                         __builtin_shuffle(vectors[2 * i], vectors[2 * i + 1], even + 4);
     return vectors[0];
 }
 
