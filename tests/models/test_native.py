@@ -169,7 +169,7 @@ def test_the_mass_of_each_block_of_logits(vectors, vocabulary):
     logits[0, :256], logits[1, ::2], logits[2, -1], logits[3, 3] = -torch.inf, -torch.inf, torch.nan, torch.inf
     exact = torch.stack([block.logsumexp(-1) for block in logits.double().split(block_sums.BLOCK, -1)], 1)
 
-    peaks, masses = block_sums.block_sums(logits)
+    peaks, masses = map(torch.from_numpy, block_sums.block_sums(logits))
 
     assert not masses[2:4].logsumexp(-1).isfinite().any()
     numbers = [0, 1, 4, 5, 6]

@@ -10,9 +10,13 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from treadle.inference.layout import AttentionBatch, Chain, arrange, list_queries
 from treadle.models.attention import AttentionLayer
-from treadle.models.native.cached_attention import cached_attention
+from treadle.models.native.cached_attention import Queries, cached_attention
 from treadle.models.native.calls import suits_kernels
 from treadle.models.native.in_turn import Call, run_in_turn
+
+LayerCalls = Callable[[AttentionLayer], Call | None]
+
+_FEW_QUERIES = 64
 
 
 class SlotStore:
@@ -40,28 +44,34 @@ class CachedAttention:
 
     def __init__(self, store: SlotStore, chains: list[Chain], device: torch.device) -> None:
         self._store, self._chains, self._device = store, chains, device
+        self._long = [chain for chain in chains if _gains_from_gathering(chain)]
         self.new_slots = torch.from_numpy(np.concatenate([c.slots[-len(c.rows) :] for c in chains])).to(device)
 
     def __call__(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Writes the cache before it reads any of it: a token's context may be new in this very pass."""
         output = query.new_empty(1, query.shape[2], query.shape[1], value.shape[3])
-        states = [each if each.stride(3) == 1 else each.contiguous() for each in (query, key, value)]
-        if call := self.deferred(states, output)(layer):
+        call = self._kernel_calls((query, key, value), output)(layer)
+        if call and not self._long:
             run_in_turn([call])
             return output
         cached = self._store.write(_name(layer), self.new_slots, torch.cat([key, value], -1)[0].transpose(0, 1))
-        for batch in self._batches:
+        if call:
+            run_in_turn([call])
+        for batch in self._long_batches if call else self._all_batches:
             batch.gather_and_attend(layer, query[0].transpose(0, 1), cached, output[0])
         return output
 
-    def deferred(self, states: Sequence[Tensor], output: Tensor) -> Callable[[AttentionLayer], Call | None]:
-        """For layers that will find their query, key and value in `states`: each one's call, if a kernel suits it."""
+    def deferred(self, states: Sequence[Tensor], output: Tensor) -> LayerCalls:
+        """For layers that will find their query, key and value in `states`: a call, if it does all of one's work."""
+        return _no_call if self._long else self._kernel_calls(states, output)
+
+    def _kernel_calls(self, states: Sequence[Tensor], output: Tensor) -> LayerCalls:
         query, key, value = states
         (_, heads, _, width), kv_heads = query.shape, key.shape[1]
         suits = suits_kernels(query) and width == value.shape[3] and all(each.stride(3) == 1 for each in states)
-        if not (suits and (kernel := cached_attention(heads, kv_heads, width))):
-            return lambda _: None
-        operands = kernel.operands(*self._queries, states, output)
+        if not (suits and len(self._long) < len(self._chains) and (kernel := cached_attention(heads, kv_heads, width))):
+            return _no_call
+        operands = kernel.operands(self._queries, states, output)
 
         def call(layer: AttentionLayer) -> Call | None:
             if layer.softcap is not None:
@@ -72,13 +82,25 @@ class CachedAttention:
         return call
 
     @cached_property
-    def _queries(self) -> tuple[Tensor, Tensor]:
-        queries, slots = list_queries(self._chains)
-        return torch.from_numpy(queries), torch.from_numpy(slots)
+    def _queries(self) -> Queries:
+        return list_queries([chain for chain in self._chains if not _gains_from_gathering(chain)])
 
     @cached_property
-    def _batches(self) -> list["_Batch"]:
+    def _long_batches(self) -> list["_Batch"]:
+        return [_Batch(batch, self._device) for batch in arrange(self._long)]
+
+    @cached_property
+    def _all_batches(self) -> list["_Batch"]:
         return [_Batch(batch, self._device) for batch in arrange(self._chains)]
+
+
+def _gains_from_gathering(chain: Chain) -> bool:
+    """Torch's matrix products beat the kernel on many queries, unless its mask then hides much of their work."""
+    return len(chain.rows) > _FEW_QUERIES and len(chain.slots) > 2 * len(chain.rows)
+
+
+def _no_call(_: AttentionLayer) -> None:
+    return None
 
 
 def _name(layer: AttentionLayer) -> str:

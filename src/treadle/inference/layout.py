@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from treadle.core.codec import Bools
+from treadle.models.native.cached_attention import Queries
 from treadle.models.vision_inputs import ImageInputs
 
 Indices = np.ndarray[Any, np.dtype[np.int64]]
@@ -85,14 +86,13 @@ class _Group:
         self.keys += len(own)
 
 
-def list_queries(chains: list[Chain]) -> tuple[Indices, Indices]:
-    """The `queries` and `slots` of a `CacheKernel`, which needs neither groups nor padding."""
-    chains, fields, start = _by_context(chains), list[int](), 0
-    for chain in chains:
+def list_queries(chains: list[Chain]) -> Queries:
+    """For the CPU's kernel, which needs neither groups nor masks."""
+    chains, fields = _by_context(chains), list[int]()
+    for number, chain in enumerate(chains):
         for row, position in zip(chain.rows, chain.positions, strict=True):
-            fields += (row, start, position, 1 + (chain.last_seen(position) if chain.blocks else position))
-        start += len(chain.slots)
-    return np.array(fields, np.int64).reshape(-1, 4), np.concatenate([chain.slots for chain in chains])
+            fields += (row, number, position, 1 + (chain.last_seen(position) if chain.blocks else position))
+    return Queries(np.array(fields, np.int64).reshape(-1, 4), [chain.slots for chain in chains])
 
 
 def arrange(chains: list[Chain]) -> list[AttentionBatch]:

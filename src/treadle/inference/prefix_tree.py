@@ -84,6 +84,7 @@ class PrefixTree:
         self._root = _Entry()
         while self._evictable:
             self._evict()
+        self._free.sort(reverse=True)  # Tokens that are read together then lie together, which memory serves faster.
 
     def _move(self, cursor: Cursor, entry: _Entry) -> None:
         cursor.tip.cursors -= 1

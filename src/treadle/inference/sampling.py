@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from treadle.core.codec import Floats
@@ -33,21 +34,20 @@ def sample(
     """
     if distribution.temperature == 0:
         peaks, best = logits.max(-1)
-        _require_finite(peaks)
+        _require_finite(peaks.float().cpu().numpy())
         return [(token, 0.0) for token in best[list(rows)].tolist()]
 
     logits = _truncate(_scale(logits, distribution.temperature), distribution)
-    own_rows, vocabulary = torch.tensor(rows), logits.shape[1]
-    peaks, log_masses = (each[own_rows] for each in block_sums(logits))
-    log_totals = log_masses.logsumexp(-1)
-    _require_finite(log_totals)
+    # From here on the arrays are small, and each of numpy's calls costs less than torch's.
+    own_rows, each = np.array(rows), np.arange(len(rows))
+    peaks, log_masses = (part[own_rows] for part in block_sums(logits))
+    _require_finite(log_masses.max(-1))
+    log_totals = np.log(np.exp(log_masses).sum(-1))
     noise = _gumbel(randoms, BLOCK + log_masses.shape[1])
     block = (log_masses + noise[:, BLOCK:]).argmax(-1)
-    tokens = block[:, None] * BLOCK + torch.arange(BLOCK)
-    within = logits[own_rows[:, None], tokens.clamp(max=vocabulary - 1)].cpu() - peaks
-    offset = (within + noise[:, :BLOCK]).masked_fill_(tokens >= vocabulary, -torch.inf).argmax(-1, keepdim=True)
-    logprobs = within.gather(1, offset)[:, 0] - log_totals
-    return list(zip(tokens.gather(1, offset)[:, 0].tolist(), logprobs.tolist(), strict=True))
+    within = _blocks(logits, own_rows, block) - peaks
+    offset = (within + noise[:, :BLOCK]).argmax(-1)
+    return list(zip((block * BLOCK + offset).tolist(), (within[each, offset] - log_totals).tolist(), strict=True))
 
 
 def score(logits_of: Callable[[slice], Tensor], rows: Tensor, targets: Tensor, temperature: float) -> Floats:
@@ -55,19 +55,30 @@ def score(logits_of: Callable[[slice], Tensor], rows: Tensor, targets: Tensor, t
     logprobs = torch.empty(len(targets))
     for start in range(0, int(rows.max()) + 1, _SCORED_ROWS):
         chunk = _scale(logits_of(slice(start, start + _SCORED_ROWS)), temperature).log_softmax(-1)
-        _require_finite(chunk.amax(-1))
+        _require_finite(chunk.amax(-1).cpu().numpy())
         here = (rows >= start) & (rows < start + _SCORED_ROWS)
         logprobs[here] = chunk[rows[here] - start, targets[here]].cpu()
     return logprobs.numpy()
 
 
-def _gumbel(randoms: Sequence[np.random.Generator], count: int) -> Tensor:
+def _blocks(logits: Tensor, rows: NDArray[np.int64], blocks: NDArray[np.int64]) -> NDArray[np.float32]:
+    """A block of each of `rows`. Past the vocabulary's end it holds -inf."""
+    vocabulary = logits.shape[1]
+    tokens = blocks[:, None] * BLOCK + np.arange(BLOCK)
+    places = torch.from_numpy(rows[:, None] * vocabulary + np.minimum(tokens, vocabulary - 1))
+    return np.where(tokens < vocabulary, logits.take(places.to(logits.device)).cpu().numpy(), -np.inf)
+
+
+def _gumbel(randoms: Sequence[np.random.Generator], count: int) -> NDArray[np.float64]:
     """A row from each generator. Their own `gumbel` takes its logarithms one at a time."""
-    uniform = np.empty((len(randoms), count))
-    for random, row in zip(randoms, uniform, strict=True):
+    noise = np.empty((len(randoms), count))
+    for random, row in zip(randoms, noise, strict=True):
         random.random(out=row)
     # A draw of 0 would give infinite noise, which could choose an excluded token.
-    return torch.from_numpy(1 - uniform).clamp_(max=_LAST_BELOW_ONE).log_().neg_().log_().neg_()
+    np.minimum(np.subtract(1, noise, out=noise), _LAST_BELOW_ONE, out=noise)
+    for _ in range(2):
+        np.negative(np.log(noise, out=noise), out=noise)
+    return noise
 
 
 def _scale(logits: Tensor, temperature: float) -> Tensor:
@@ -99,6 +110,6 @@ def _truncate(logits: Tensor, distribution: Distribution) -> Tensor:
     return logits.masked_fill(probabilities < likeliest[:, -1:], -torch.inf)
 
 
-def _require_finite(values: Tensor) -> None:
-    if not values.isfinite().all():
+def _require_finite(values: NDArray[np.floating]) -> None:
+    if not np.isfinite(values).all():
         raise RunError("the model's logits are not finite; its weights may have diverged")

@@ -35,17 +35,20 @@ def replay_layers(policy: LoadedModel) -> None:
 
 def _replay_or_restore(policy: LoadedModel) -> None:
     layers = decoder_layers(policy.module)
-    forwards = [layer.forward for layer in layers]
+    modules, forwards = list(layers), [layer.forward for layer in layers]
     expected = _probe(policy, _PROBE_TOKENS)
     try:
         runs, workspace = _record_runs(policy, layers), Workspace()
         replays = [(ReplayedLayers(run, workspace), *[_already_run] * (len(run) - 1)) for run in runs]
         _set_forwards(layers, list(chain(*replays)))
+        if len(runs) == 1:
+            del layers[1:]  # Even calling a module that does nothing takes time.
         if not agree(_probe(policy, _PROBE_TOKENS), expected):
             raise Unavailable("the recording gives other results on a probe")
         if not all(map(_repeats_itself, {program.source: program for program in chain(*runs)}.values())):
             raise Unavailable("the recording gives other results in a longer pass")
     except BaseException:
+        layers.extend(modules[len(layers) :])
         _set_forwards(layers, forwards)
         raise
 

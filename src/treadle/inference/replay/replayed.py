@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from treadle.inference.attention import CachedAttention
+from treadle.inference.attention import CachedAttention, LayerCalls
 from treadle.inference.replay.program import Segment, buffers_of, plan, stored
 from treadle.inference.replay.recording import Attention, Recording
 from treadle.inference.replay.source import write_source
-from treadle.models.attention import Attend, AttentionLayer
+from treadle.models.attention import Attend
 from treadle.models.native.build import Unavailable
 from treadle.models.native.calls import address
 from treadle.models.native.in_turn import Call, Deferred, integers, run_in_turn
@@ -96,7 +96,7 @@ class ReplayedLayers:
             return hidden
         hidden = hidden.clone(memory_format=torch.contiguous_format)
         tokens_and_inputs = integers([tokens, *map(address, (hidden, hidden, *others))])
-        deferred: dict[_Room, Callable[[AttentionLayer], Call | None]] = {}
+        deferred: dict[_Room, LayerCalls] = {}
         calls: list[Call] = []
         for layer in self._layers:
             room = self._workspace.room(layer.layout, tokens)

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from ctypes import c_int64, c_void_p
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -15,11 +17,11 @@ BLOCK = 256
 
 
 class BlockSums(NamedTuple):
-    """On the CPU, in double precision. Added together, huge logits would round the sums away."""
+    """In double precision. Added together, huge logits would round the sums away."""
 
-    peaks: Tensor
+    peaks: NDArray[np.float64]
     """[rows, 1]: the largest logit."""
-    log_masses: Tensor
+    log_masses: NDArray[np.float64]
     """[rows, blocks]: the logsumexp of a block's logits less that peak. The last block may be short."""
 
 
@@ -37,9 +39,10 @@ def _by_torch(logits: Tensor) -> BlockSums:
 
 
 def _joined(peaks: Tensor, sums: Tensor) -> BlockSums:
-    peaks = peaks.cpu().double()
-    largest = peaks.amax(-1, keepdim=True)
-    return BlockSums(largest, sums.cpu().double().log_().add_(peaks.sub_(largest)))
+    block_peaks, block_totals = (each.cpu().numpy().astype(np.float64) for each in (peaks, sums))
+    largest = block_peaks.max(-1, keepdims=True)
+    with np.errstate(divide="ignore", invalid="ignore"):  # A block may hold nothing, and NaN is the caller's to report.
+        return BlockSums(largest, np.log(block_totals) + (block_peaks - largest))
 
 
 @if_available
@@ -53,6 +56,6 @@ def _kernel() -> Callable[[Tensor], BlockSums]:
         return _joined(peaks, sums)
 
     (logits,) = probes((3, 2 * BLOCK + MULTIPLE))
-    if not all(map(agree, kernel(logits), _by_torch(logits))):
+    if not agree(*(torch.from_numpy(np.hstack(sums(logits))) for sums in (kernel, _by_torch))):
         raise Unavailable("the kernel for sampling disagrees with torch on a probe")
     return kernel

@@ -11,8 +11,14 @@
 
 #define HEADS (KV_HEADS * REPEATS)
 #define SLOT (KV_HEADS * 2 * WIDTH)
-#define MOST_QUERIES 16  // In a task.
 #define SPAN 64
+// In a task. More read memory less often, and fewer leave more tasks for the threads to even out.
+#define FEWEST_QUERIES 16
+#define MOST_QUERIES MAX(FEWEST_QUERIES, 128 / REPEATS)
+#define TASKS_PER_THREAD 8
+// Together, about what memory delivers meanwhile.
+#define FETCHES_PER_BLOCK 2
+#define VALUES_PER_FETCH 4
 
 // The sums of a tile, which is TILE_HEADS heads by four keys or by TILE_VECTORS of a value, stay in the registers.
 #define MOST_TILE_HEADS (LANES == 16 ? 5 : 2)
@@ -39,23 +45,34 @@ typedef struct {
     double scaling;
 } Call;
 
-// One KV head, for queries that share much of their context. They take each span in turn, while it is cached.
+// One KV head, for queries that share much of their context. They take turns at each span, while it is cached.
 typedef struct {
     const Query *queries;
     int64_t count, head;
+    int64_t start, end;  // Of the spans that any of them sees.
 } Task;
 
 // What one query sees of one span.
 typedef struct {
+    const Task *task;  // Null after the last turn.
+    int64_t start, q;
     const float *cache;  // Starts at the task's head.
     const int64_t *slots;
     int64_t count;
-} Keys;
+} Turn;
+
+// Goes through the turns ahead of the arithmetic, and asks memory for the keys and values that are new in each.
+typedef struct {
+    const Call *call;
+    const Task *next_task;
+    Turn turn;
+    int64_t at;
+} Fetcher;
 
 // A softmax under way: the largest score so far in every lane, and parts of the sum of exp(score - peak).
 typedef struct {
-    Floats peak, total;
-} Softmax;
+    Floats peak[REPEATS], total[REPEATS], out[REPEATS][WIDTH / LANES];
+} Sums;
 
 INLINE const float *state_at(const States *states, int64_t row, int64_t head) {
     return states->first + row * states->row_stride + head * states->head_stride;
@@ -63,35 +80,66 @@ INLINE const float *state_at(const States *states, int64_t row, int64_t head) {
 
 INLINE int64_t first_seen(const Call *call, const Query *query) { return MAX(query->position + 1 - call->window, 0); }
 
-INLINE Keys keys_of(const Call *call, const Task *task, int64_t q, int64_t start) {
-    const Query *query = task->queries + q;
-    const int64_t first = MAX(start, first_seen(call, query));
-    return (Keys){call->cache + task->head * 2 * WIDTH, call->slots + query->sequence + first, MIN(start + SPAN, query->end) - first};
+// The first turn from there on in which a query sees anything.
+static Turn find_turn(const Call *call, const Task *task, int64_t start, int64_t q) {
+    for (; start < task->end; start += SPAN, q = 0)
+        for (; q < task->count; q++) {
+            const Query *query = task->queries + q;
+            const int64_t first = MAX(start, first_seen(call, query)), count = MIN(start + SPAN, query->end) - first;
+            const int64_t *slots = call->slots + query->sequence + first;
+            if (count > 0) return (Turn){task, start, q, call->cache + task->head * 2 * WIDTH, slots, count};
+        }
+    return (Turn){0};
 }
 
-// Asks memory for the key or value that the next turn will read in this place, unless this turn reads it too.
-INLINE void fetch(const Keys *keys, const Keys *next, int64_t i, int offset) {
-    if (i >= next->count) return;
-    if (i < keys->count && next->slots[i] == keys->slots[i] && next->cache == keys->cache) return;
-    UNROLLED for (int at = 0; at < WIDTH; at += LINE)
-        __builtin_prefetch(next->cache + next->slots[i] * SLOT + offset + at, 0, 2);
+INLINE Turn first_turn(const Call *call, const Task *task) { return find_turn(call, task, task->start, 0); }
+
+INLINE Turn next_turn(const Call *call, const Turn *turn) {
+    return find_turn(call, turn->task, turn->start, turn->q + 1);
 }
 
-// Of LANES keys from `start`, with the last repeated to fill them.
-INLINE void score(const float *query, int64_t head_stride, const int heads, const Keys *keys, int64_t start,
+static void fetch_next_turn(Fetcher *fetcher) {
+    const Turn last = fetcher->turn, *turn = &fetcher->turn;
+    fetcher->turn = next_turn(fetcher->call, &last), fetcher->at = 0;
+    if (!turn->task && fetcher->next_task)
+        fetcher->turn = first_turn(fetcher->call, fetcher->next_task), fetcher->next_task = 0;
+    else
+        for (fetcher->at = MIN(turn->count, last.count); fetcher->at; fetcher->at--)
+            if (turn->slots[fetcher->at - 1] == last.slots[fetcher->at - 1]) break;
+}
+
+// Asked for all at once, they would leave the core idle until they came.
+INLINE int fetch_within_turn(Fetcher *fetcher) {
+    if (fetcher->at == fetcher->turn.count) return 0;
+    const float *key = fetcher->turn.cache + fetcher->turn.slots[fetcher->at++] * SLOT;
+    UNROLLED for (int at = 0; at < 2 * WIDTH; at += LINE) __builtin_prefetch(key + at, 0, 2);
+    return 1;
+}
+
+INLINE void fetch_one(Fetcher *fetcher) {
+    if (!fetch_within_turn(fetcher) && fetcher->turn.task) fetch_next_turn(fetcher);
+}
+
+INLINE int is_behind(const Turn *fetching, const Turn *turn) {
+    if (fetching->task != turn->task) return 0;
+    return fetching->start < turn->start || (fetching->start == turn->start && fetching->q <= turn->q);
+}
+
+// Of LANES keys, which may run past the turn's last.
+INLINE void score(const float *query, int64_t head_stride, const int heads, const Turn *turn, int64_t start,
                   Floats scores[][SPAN / LANES]) {
     Floats folded[TILE_HEADS][LANES / 4];
     UNROLLED for (int quad = 0; quad < LANES / 4; quad++) {
         const float *four[4];
-        UNROLLED for (int k = 0; k < 4; k++)
-            four[k] = keys->cache + keys->slots[MIN(start + 4 * quad + k, keys->count - 1)] * SLOT;
-        Floats sums[TILE_HEADS][4] = {0};
+        UNROLLED for (int k = 0; k < 4; k++) four[k] = turn->cache + turn->slots[start + 4 * quad + k] * SLOT;
+        Floats sums[TILE_HEADS][4];
         UNROLLED for (int at = 0; at < WIDTH; at += LANES) {
             Floats parts[4];
             UNROLLED for (int k = 0; k < 4; k++) parts[k] = in_register(VECTOR_AT(four[k] + at));
             UNROLLED for (int head = 0; head < heads; head++) {
                 const Floats part = in_register(VECTOR_AT(query + head * head_stride + at));
-                UNROLLED for (int k = 0; k < 4; k++) sums[head][k] += part * parts[k];
+                UNROLLED for (int k = 0; k < 4; k++)
+                    sums[head][k] = at ? in_register(sums[head][k] + part * parts[k]) : in_register(part * parts[k]);
             }
         }
         UNROLLED for (int head = 0; head < heads; head++) folded[head][quad] = fold_within_quads(sums[head]);
@@ -99,27 +147,33 @@ INLINE void score(const float *query, int64_t head_stride, const int heads, cons
     UNROLLED for (int head = 0; head < heads; head++) scores[head][start / LANES] = fold_quads(folded[head]);
 }
 
-// Turns scores into weights, and gives the factor by which all earlier weights shrink.
-INLINE Floats weigh(Floats *scores, int64_t count, float scaling, Softmax *softmax) {
-    Floats peak = softmax->peak, total = {0};
-    for (int start = 0; start < count; start += LANES) {
-        Floats *each = scores + start / LANES;
-        *each = choose(LANE_NUMBERS < (int)count - start, *each * scaling, (Floats){0} - INFINITY);
-        peak = larger(peak, *each);
+// Turns scores into weights, and gives the factors by which all earlier weights shrink.
+INLINE void weigh(Floats scores[][SPAN / LANES], int count, float scaling, Sums *sums, Floats *shrink) {
+    Floats peak[REPEATS], total[REPEATS];
+    UNROLLED for (int head = 0; head < REPEATS; head++) peak[head] = sums->peak[head];
+    for (int v = 0; v < PARTS(count, LANES); v++)
+        UNROLLED for (int head = 0; head < REPEATS; head++) {
+            const Ints is_key = LANE_NUMBERS < count - v * LANES;
+            scores[head][v] = choose(is_key, scores[head][v] * scaling, (Floats){0} - INFINITY);
+            peak[head] = larger(peak[head], scores[head][v]);
+        }
+    UNROLLED for (int head = 0; head < REPEATS; head++) {
+        peak[head] = largest_of_lanes(peak[head]);
+        shrink[head] = exp_of_negative(sums->peak[head] - peak[head]);
+        total[head] = sums->total[head] * shrink[head];
     }
-    peak = largest_of_lanes(peak);
-    for (int v = 0; v < PARTS(count, LANES); v++) total += scores[v] = exp_of_negative(scores[v] - peak);
-    const Floats shrink = exp_of_negative(softmax->peak - peak);
-    *softmax = (Softmax){peak, softmax->total * shrink + total};
-    return shrink;
+    for (int v = 0; v < PARTS(count, LANES); v++)
+        UNROLLED for (int head = 0; head < REPEATS; head++)
+            total[head] += scores[head][v] = exp_of_negative(scores[head][v] - peak[head]);
+    UNROLLED for (int head = 0; head < REPEATS; head++) sums->peak[head] = peak[head], sums->total[head] = total[head];
 }
 
-INLINE void add_values(const Float weights[][SPAN], const Floats *shrink, const int heads, const Keys *keys,
-                       const Keys *next, int at, Floats out[][WIDTH / LANES]) {
+INLINE void add_values(const Float weights[][SPAN], const Floats *shrink, const int heads, const Turn *turn, int at,
+                       Floats out[][WIDTH / LANES], Fetcher *fetcher) {
     Floats sums[TILE_HEADS][TILE_VECTORS] = {0};
-    for (int64_t i = 0; i < keys->count; i++) {
-        const float *value = keys->cache + keys->slots[i] * SLOT + WIDTH + at;
-        if (next) fetch(keys, next, i, WIDTH);
+    for (int64_t i = 0; i < turn->count; i++) {
+        const float *value = turn->cache + turn->slots[i] * SLOT + WIDTH + at;
+        if (fetcher && i % VALUES_PER_FETCH == 0) fetch_within_turn(fetcher);
         UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
             const Floats part = in_register(VECTOR_AT(value + v * LANES));
             UNROLLED for (int head = 0; head < heads; head++) sums[head][v] += weights[head][i] * part;
@@ -130,50 +184,37 @@ INLINE void add_values(const Float weights[][SPAN], const Floats *shrink, const 
             out[head][at / LANES + v] = out[head][at / LANES + v] * shrink[head] + sums[head][v];
 }
 
-typedef struct {
-    Softmax softmax[REPEATS];
-    Floats out[REPEATS][WIDTH / LANES];
-} Sums;
-
-static void take_turn(const Call *call, const float *query, const Keys keys, const Keys next, Sums *sums) {
+static void take_turn(const Call *call, const Turn turn, Sums *sums, Fetcher *fetcher) {
+    const float *query = state_at(&call->query, turn.task->queries[turn.q].row, turn.task->head * REPEATS);
     const int64_t stride = call->query.head_stride;
     Floats scores[REPEATS][SPAN / LANES], shrink[REPEATS];
-    for (int64_t start = 0; start < keys.count; start += LANES) {
-        for (int i = 0; i < LANES; i++) fetch(&keys, &next, start + i, 0);
+    for (int64_t start = 0; start < turn.count; start += LANES) {
+        for (int i = 0; i < FETCHES_PER_BLOCK; i++) fetch_one(fetcher);
         UNROLLED for (int head = 0; head < REPEATS; head += TILE_HEADS)
-            score(query + head * stride, stride, MIN(TILE_HEADS, REPEATS - head), &keys, start, scores + head);
+            score(query + head * stride, stride, MIN(TILE_HEADS, REPEATS - head), &turn, start, scores + head);
     }
-    for (int64_t i = PARTS(keys.count, LANES) * LANES; i < next.count; i++) fetch(&keys, &next, i, 0);
-    UNROLLED for (int head = 0; head < REPEATS; head++)
-        shrink[head] = weigh(scores[head], keys.count, call->scaling, sums->softmax + head);
+    for (int i = 0; i < FETCHES_PER_BLOCK; i++) fetch_one(fetcher);
+    weigh(scores, turn.count, call->scaling, sums, shrink);
+    fetch_one(fetcher);
     UNROLLED for (int head = 0; head < REPEATS; head += TILE_HEADS)
         UNROLLED for (int at = 0; at < WIDTH; at += TILE_VECTORS * LANES)
-            add_values((void *)(scores + head), shrink + head, MIN(TILE_HEADS, REPEATS - head), &keys,
-                       head || at ? 0 : &next, at, sums->out + head);
-    for (int64_t i = keys.count; i < next.count; i++) fetch(&keys, &next, i, WIDTH);
+            add_values((void *)(scores + head), shrink + head, MIN(TILE_HEADS, REPEATS - head), &turn, at,
+                       sums->out + head, head || at ? 0 : fetcher);
 }
 
-static void attend(const Call *call, const Task *task, const Task *next_task) {
+static void attend(const Call *call, const Task *task, Fetcher *fetcher) {
     Sums sums[MOST_QUERIES];
-    int64_t first = INT64_MAX, end = 0;
-    for (int64_t q = 0; q < task->count; q++) {
-        first = MIN(first, first_seen(call, task->queries + q)), end = MAX(end, task->queries[q].end);
-        memset(sums + q, 0, sizeof(Sums));
-        for (int head = 0; head < REPEATS; head++) sums[q].softmax[head].peak -= INFINITY;
+    memset(sums, 0, task->count * sizeof(Sums));
+    for (int64_t q = 0; q < task->count; q++)
+        for (int head = 0; head < REPEATS; head++) sums[q].peak[head] -= INFINITY;
+    for (Turn turn = first_turn(call, task); turn.task; turn = next_turn(call, &turn)) {
+        while (is_behind(&fetcher->turn, &turn)) fetch_one(fetcher);
+        take_turn(call, turn, sums + turn.q, fetcher);
     }
-    for (int64_t start = first / SPAN * SPAN; start < end; start += SPAN)
-        for (int64_t q = 0; q < task->count; q++) {
-            const Keys keys = keys_of(call, task, q, start);
-            if (keys.count <= 0) continue;
-            const Keys next = q + 1 < task->count  ? keys_of(call, task, q + 1, start)
-                              : start + SPAN < end ? keys_of(call, task, 0, start + SPAN)
-                                                   : keys_of(call, next_task, 0, first_seen(call, next_task->queries));
-            take_turn(call, state_at(&call->query, task->queries[q].row, task->head * REPEATS), keys, next, sums + q);
-        }
     for (int64_t q = 0; q < task->count; q++)
         for (int head = 0; head < REPEATS; head++) {
             float *out = call->out + (task->queries[q].row * HEADS + task->head * REPEATS + head) * WIDTH;
-            const Floats share = 1 / sum_of_lanes(sums[q].softmax[head].total);
+            const Floats share = 1 / sum_of_lanes(sums[q].total[head]);
             for (int v = 0; v < WIDTH / LANES; v++) VECTOR_AT(out + v * LANES) = sums[q].out[head][v] * share;
         }
 }
@@ -184,11 +225,15 @@ INLINE int shares_half(const Call *call, const Query *query, const Query *other)
     return middle < other->end && call->slots[query->sequence + middle] == call->slots[other->sequence + middle];
 }
 
-static int64_t list_tasks(const Call *call, Task *tasks) {
+static int64_t list_tasks(const Call *call, int64_t threads, Task *tasks) {
+    const int64_t most = MIN(MAX(call->count * KV_HEADS / (TASKS_PER_THREAD * threads), FEWEST_QUERIES), MOST_QUERIES);
     int64_t listed = 0;
     for (const Query *first = call->queries, *end = first + call->count, *next; first < end; first = next) {
-        for (next = first + 1; next < end && next - first < MOST_QUERIES && shares_half(call, next, next - 1);) next++;
-        for (int head = 0; head < KV_HEADS; head++) tasks[listed++] = (Task){first, next - first, head};
+        for (next = first + 1; next < end && next - first < most && shares_half(call, next, next - 1);) next++;
+        Task task = {first, next - first, .start = INT64_MAX};
+        for (const Query *query = first; query < next; query++)
+            task.start = MIN(task.start, first_seen(call, query) / SPAN * SPAN), task.end = MAX(task.end, query->end);
+        for (; task.head < KV_HEADS; task.head++) tasks[listed++] = task;
     }
     return listed;
 }
@@ -208,15 +253,22 @@ static void write_cache(const Call *call, const Query *query) {
 int cached_attention(const Call *call, int64_t threads) {
     Task *tasks = malloc(call->count * KV_HEADS * sizeof(Task));
     if (!tasks) return 1;
-    const int64_t count = list_tasks(call, tasks);
+    const int64_t count = list_tasks(call, threads, tasks);
     Share shares[threads];
 #pragma omp parallel num_threads(threads)
     {
         Taker taker = divide(shares, count);  // The next loop ends in a barrier, so all are set before any is read.
 #pragma omp for
         for (int64_t q = 0; q < call->count; q++) write_cache(call, call->queries + q);
-        for (int64_t number; (number = take(&taker)) >= 0;)
-            attend(call, tasks + number, tasks + MAX(MIN(number + taker.step, count - 1), 0));
+        Fetcher fetcher = {call};
+        for (int64_t number, foreseen = -1; (number = take(&taker)) >= 0;) {
+            if (number != foreseen) fetcher.turn = first_turn(call, tasks + number), fetcher.at = 0;
+            foreseen = number + taker.step;
+            fetcher.next_task = 0 <= foreseen && foreseen < count ? tasks + foreseen : 0;
+            if (!fetcher.turn.task && fetcher.next_task)
+                fetcher.turn = first_turn(call, fetcher.next_task), fetcher.next_task = 0;
+            attend(call, tasks + number, &fetcher);
+        }
     }
     free(tasks);
     return 0;

@@ -75,7 +75,11 @@ INLINE Floats choose(Ints condition, Floats yes, Floats no) {
     return (Floats)((condition & (Ints)yes) | (~condition & (Ints)no));
 }
 
-INLINE Floats larger(Floats a, Floats b) { return choose(a > b, a, b); }
+// It is `b` if either is NaN.
+INLINE Floats larger(Floats a, Floats b) {
+    __asm__("vmaxps %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
+    return a;
+}
 
 // Every lane of the result holds the sum, or the largest.
 INLINE Floats sum_of_lanes(Floats x) {
