@@ -13,12 +13,10 @@ from workload import MODEL
 from treadle.inference import batched, cpu_modules
 from treadle.inference.replay import replayed
 from treadle.models.cpu import tune_heap
-from treadle.models.native import cached_attention
 
 _PARTS = {
     "The output head": (cpu_modules, "multiply"),
-    "Attention over the cache": (cached_attention, "call"),
-    "Layers: their products, norms, activations and rotations": (replayed, "call"),
+    "Layers: their products, attention, norms, activations and rotations": (replayed, "run_in_turn"),
     "Sampling": (batched, "sample"),
 }
 """The call that does each part. None of them makes another."""

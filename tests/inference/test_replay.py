@@ -13,6 +13,7 @@ from tests.support.kernels import break_header, forget_kernels, needs_kernels
 from tests.support.models import plain_model, tiny_model_folder
 from treadle.core.errors import RunError
 from treadle.inference.cpu_modules import with_cpu_modules
+from treadle.inference.replay import replayed
 from treadle.models.attention import TreeAttention
 from treadle.models.config import LoraConfig, ModelConfig
 from treadle.models.loading import LoadedModel, load_model
@@ -26,6 +27,7 @@ RECORDED = {
     "normed queries": ("qwen3", {"head_dim": 32}),
     "fused projections": ("llama", {"model_type": "phi3", "hidden_size": 64}),
     "window": ("llama", {"model_type": "mistral", "sliding_window": 6}),
+    "unlike layers": ("llama", {"model_type": "smollm3", "no_rope_layers": [1, 0], "pad_token_id": 0}),
     "scaled residuals": ("llama", {"model_type": "granite", "residual_multiplier": 0.3}),
 }
 NOT_RECORDED = {"gelu": ("gemma", {}), "experts": ("moe", {})}
@@ -120,6 +122,32 @@ def test_a_recording_follows_the_weights_and_an_adapter_as_they_change(policy, i
     for weight in policy.module.parameters():
         weight.data = weight.data + 0.05 * torch.randn(weight.shape, generator=generator)
     assert_same(copy, policy)
+    assert is_recorded()
+
+
+async def test_each_pass_takes_one_call_for_all_layers_and_their_attention(start_engine, tmp_path, monkeypatch):
+    engine, lengths, run = start_engine(folder=folder_for(tmp_path, "llama", {})), [], replayed.run_in_turn
+    monkeypatch.setattr(replayed, "run_in_turn", lambda calls: (lengths.append(len(calls)), run(calls)))
+    await engine.generate(request(tokens(100, 0), seed=0))
+    assert lengths == [3 * engine.policy.text_config.num_hidden_layers] * engine.work.passes
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda hidden, angles: (hidden + 1, angles),
+        lambda hidden, angles: (hidden.add_(1), angles),
+        lambda hidden, angles: (hidden, angles[::-1]),
+    ],
+    ids=["new states", "in place", "other angles"],
+)
+def test_what_a_model_does_between_its_layers_is_still_done(policy, is_recorded, edit):
+    def before_the_layer(_, args, kwargs):
+        hidden, angles = edit(args[0], kwargs["position_embeddings"])
+        return (hidden,), kwargs | {"position_embeddings": angles}
+
+    policy.module.model.layers[1].register_forward_pre_hook(before_the_layer, with_kwargs=True)
+    assert_same(with_cpu_modules(policy), policy)
     assert is_recorded()
 
 

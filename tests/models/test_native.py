@@ -53,6 +53,15 @@ def test_products_of_any_number_of_rows(vectors, inputs, sizes):
         assert_rounded(multiplied(rows, *weight.split(sizes)), rows.double() @ weight.double().T)
 
 
+@pytest.mark.parametrize("offset", [0, 1])
+def test_a_product_too_large_for_the_caches_wherever_it_is_written(vectors, offset):
+    torch.set_num_threads(2)
+    rows, weight = drawn(41, 32), drawn(16_000, 32)
+    out = torch.full((offset + 41 * 16_000,), torch.nan)[offset:].view(41, -1)
+    products.multiply(rows, weight, out)
+    assert_rounded(out, rows.double() @ weight.double().T)
+
+
 def test_a_row_gives_the_same_bits_in_any_small_batch(vectors):
     rows, weight = drawn(64, 208), drawn(80, 208)
     assert torch.equal(multiplied(rows[40:43], weight), multiplied(rows, weight)[40:43])
@@ -104,7 +113,7 @@ def test_a_linear_layer_and_its_gradients(monkeypatch, is_trained):
         assert torch.equal(layer(drawn(2, 9, 48)), results[0][0])
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "width"), HEAD_SHAPES)
+@pytest.mark.parametrize(("heads", "kv_heads", "width"), [*HEAD_SHAPES, (14, 2, 32)])
 def test_attention_over_the_cache_sees_exactly_each_context(vectors, heads, kv_heads, width):
     assert cached_attention(heads, kv_heads, width)
     for seed, window in enumerate([None, 5, None, 40]):
@@ -133,6 +142,38 @@ def test_attention_over_the_cache_sees_exactly_each_context(vectors, heads, kv_h
                 key, value = context.repeat_interleave(heads // kv_heads, 1).transpose(0, 1).chunk(2, -1)
                 shares = (0.3 * query[0, :, row, None].double() @ key.mT).softmax(-1)
                 assert_rounded(output[0, row], (shares @ value)[:, 0])
+
+
+def over_the_cache(chains, cached, states, scaling=0.3, window=None):
+    """The rows of the pass are the first of `states`."""
+    store, rows = SlotStore(len(cached)), chains[-1].rows.stop
+    store.write("layer 0", torch.arange(len(cached)), cached)
+    attend = CachedAttention(store, chains, torch.device("cpu"))
+    return attend(AttentionLayer(0, scaling, window, None), *(each[:, :, :rows] for each in states))[0]
+
+
+@pytest.mark.parametrize("window", [None, 100])
+def test_a_query_over_the_cache_gives_the_same_bits_in_any_batch_and_team(vectors, window):
+    cached, states = drawn(1000, 2, 32), [drawn(1, heads, 20, 16, seed=n) for n, heads in enumerate([6, 2, 2])]
+    chains = [Chain(np.r_[:150, 960 - 40 * row : 990 - 41 * row], range(row, row + 1)) for row in range(20)]
+    together = over_the_cache(chains, cached, states, window=window)
+    for threads, count in ((1, 1), (2, 3), (7, 20)):
+        torch.set_num_threads(threads)
+        assert torch.equal(over_the_cache(chains[:count], cached, states, window=window), together[:count])
+
+
+def test_over_the_cache_an_image_sees_itself_huge_scores_stay_finite_and_nan_is_not_hidden(vectors):
+    chains, cached = [Chain(np.arange(150), range(150), blocks=(range(60, 70),))], torch.full((150, 1, 32), torch.nan)
+    # Whole numbers, so that even huge scores are exact.
+    query, key, value = states = [drawn(1, 3, 150, 16).round(), *drawn(2, 1, 1, 150, 16).round()]
+    visible = torch.ones(150, 150).tril().bool()
+    visible[60:70, 60:70] = True
+    for scaling in (0.3, 1e4):
+        shares = (scaling * query.double() @ key.double().mT).masked_fill(~visible, -torch.inf).softmax(-1)
+        assert_rounded(over_the_cache(chains, cached, states, scaling), (shares @ value.double())[0].transpose(0, 1))
+    key[0, 0, 65, 3] = torch.nan
+    output = over_the_cache(chains, cached, states)
+    assert output[60:].isnan().all() and output[:60].isfinite().all()
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "width"), HEAD_SHAPES)

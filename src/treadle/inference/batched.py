@@ -80,7 +80,7 @@ class BatchedRunner:
             if not self._is_cached(job, version):
                 if chain := self._extend(job, len(tokens), younger=waiting):
                     chains.append(chain)
-                    tokens += job.tokens[chain.positions.start : chain.positions.stop]
+                    tokens += job.tokens[len(chain.slots) - len(chain.rows) : len(chain.slots)]
                 if len(self._cursors[job].slots) < len(job.tokens):
                     continue
             ready.append(job)
@@ -94,11 +94,12 @@ class BatchedRunner:
             return None
         end = start + self._config.max_batch_tokens - first_row
         # An image whose tokens see each other is read in one pass, even if that makes the pass a little longer.
-        blocks = self._blocks(job, start)
-        for token in job.tokens[start : next((block.stop for block in blocks if end - 1 in block), end)]:
+        if blocks := self._blocks(job, start):
+            end = next((block.stop for block in blocks if end - 1 in block), end)
+        for token in job.tokens[start:end]:
             if not self._grow(cursor, token, younger):
                 break
-        while len(cursor.slots) > start and any(len(cursor.slots) in block[1:] for block in blocks):
+        while blocks and len(cursor.slots) > start and any(len(cursor.slots) in block[1:] for block in blocks):
             self._tree.take_back(cursor)
         end = len(cursor.slots)
         if end == start:
@@ -173,7 +174,7 @@ class BatchedRunner:
         return self._policy.logits(self._store.read("hidden", slots))
 
     def _tensor(self, values: list[int]) -> Tensor:
-        return torch.tensor(values, device=self._policy.device)
+        return torch.from_numpy(np.array(values, np.int64)).to(self._policy.device)
 
 
 def _numbered(slots: list[int]) -> dict[int, int]:

@@ -5,7 +5,7 @@ into a batch, which takes one attention call. The arrangement affects speed and 
 """
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,8 +21,7 @@ _CALL_COST = 2000
 _MAX_BATCH_KEYS = 4096
 
 
-@dataclass(frozen=True)
-class Chain:
+class Chain(NamedTuple):
     """Consecutive new tokens of one sequence."""
 
     slots: Indices

@@ -56,7 +56,8 @@ class PrefixTree:
         while len(slots) < len(tokens) and (child := entry.children.get(tokens[len(slots)])):
             entry = child
             slots.append(entry.slot)
-        self._move(cursor, entry)
+        if entry is not cursor.tip:
+            self._move(cursor, entry)
 
     def grow(self, cursor: Cursor, token: int) -> bool:
         """Gives a slot to a token that `follow` did not find, for the caller to fill. False if all are in use."""

@@ -39,8 +39,10 @@ def _replay_or_restore(policy: LoadedModel) -> None:
     expected = _probe(policy, _PROBE_TOKENS)
     try:
         runs, workspace = _record_runs(policy, layers), Workspace()
-        replays = [(ReplayedLayers(run, workspace), *[_already_run] * (len(run) - 1)) for run in runs]
-        _set_forwards(layers, list(chain(*replays)))
+        replays: list[Callable[..., Tensor]] = []
+        for run in runs:
+            replays += [ReplayedLayers(run, workspace), *[_already_run] * (len(run) - 1)]
+        _set_forwards(layers, replays)
         if len(runs) == 1:
             del layers[1:]  # Even calling a module that does nothing takes time.
         if not agree(_probe(policy, _PROBE_TOKENS), expected):
@@ -63,7 +65,7 @@ def _record_runs(policy: LoadedModel, layers: nn.ModuleList) -> list[list[LayerP
         inputs = list(float_tensors(args, kwargs))
         if any(each.shape[:-1] != (1, 1) for each in inputs) or args[0] is not inputs[0]:
             raise Unavailable("a layer's inputs are not its hidden states and other rows for each token")
-        given: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}
+        given: dict[int | str, Any] = dict([*enumerate(args), *kwargs.items()])
         is_same = given.keys() == passed_on.keys() and all(given[name] is passed_on[name] for name in given)
         if policy.vision or not (is_same and torch.equal(args[0], _marker(args[0]))):
             runs.append([])

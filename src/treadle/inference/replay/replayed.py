@@ -16,7 +16,8 @@ from treadle.models.native.build import Unavailable
 from treadle.models.native.calls import address
 from treadle.models.native.in_turn import Call, Deferred, integers, run_in_turn
 
-_BEFORE_ATTENTION, _AFTER_ATTENTION = 0, 2
+_BEFORE_ATTENTION, _AFTER_ATTENTION = integers([0]), integers([2])
+"""Their places in a program."""
 
 
 class _Layout(NamedTuple):
@@ -63,23 +64,24 @@ class LayerProgram:
         if list(map(type, program)) != [Segment, Attention, Segment]:
             raise Unavailable("a layer does not attend exactly once, with arithmetic before and after")
         (attention,) = (step for step in program if isinstance(step, Attention))
-        between = stored(program[:_AFTER_ATTENTION])
+        between = stored(program[:1])
         if stored(program) != [*between, recording.out] or any(view.buffer not in between for view in attention.states):
             raise Unavailable("a layer returns or attends to something that it did not compute")
         self.attention = attention.layer
         states = tuple((between.index(view.buffer), *view[1:]) for view in attention.states)
         self.layout = _Layout(tuple(buffer.size for buffer in between), states)
         weights = {buffer: buffer.weight for buffer in buffers_of(recording.operations) if buffer.weight is not None}
-        self._weights, self._checked = list(weights.values()), b""
+        self._weights, self._checked, self._weight_fields = list(weights.values()), list[int](), b""
         self.source = write_source(program, [recording.out, *recording.inputs, *between, attention.out, *weights])
         self._kernel = _compiled(self.source)
 
-    def segments(self, tokens_and_inputs: bytes, room: _Room) -> list[Call]:
+    def segments(self, tokens_and_inputs: bytes, room: _Room) -> tuple[Call, Call]:
         # Checking a weight takes longer than asking where it is, so they are checked when one has moved.
-        if self._checked != integers(list(map(Tensor.data_ptr, self._weights))):
-            self._checked = integers(list(map(address, self._weights)))
-        fields = tokens_and_inputs + room.addresses + self._checked
-        return [self._kernel(integers([step]) + fields) for step in (_BEFORE_ATTENTION, _AFTER_ATTENTION)]
+        if self._checked != list(map(Tensor.data_ptr, self._weights)):
+            self._checked = list(map(address, self._weights))
+            self._weight_fields = integers(self._checked)
+        fields = tokens_and_inputs + room.addresses + self._weight_fields
+        return self._kernel(_BEFORE_ATTENTION + fields), self._kernel(_AFTER_ATTENTION + fields)
 
 
 class ReplayedLayers:

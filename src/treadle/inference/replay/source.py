@@ -104,7 +104,7 @@ class _Writer:
                 yield (
                     f"to_columns({place}, rows, {size}, {name});"
                     if is_load
-                    else f"to_rows({name}, rows, {size}, {place}, {size});"
+                    else f"to_rows({name}, rows, {size}, {place}, {size}, 0);"
                 )
             else:
                 yield _loops(operation, names)

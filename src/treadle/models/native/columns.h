@@ -27,14 +27,17 @@ static void to_columns(const float *rows, int64_t count, int64_t width, Floats *
         for (int i = 0; i < LANES; i++) block[k][i] = i < count ? rows[i * width + k] : 0;
 }
 
-static void to_rows(const Floats *block, int64_t count, int64_t width, float *rows, int64_t stride) {
+static void to_rows(const Floats *block, int64_t count, int64_t width, float *rows, int64_t stride, int streams) {
     int64_t k = 0;
     for (; k + LANES <= width; k += LANES) {
         Floats square[LANES];
         UNROLLED for (int i = 0; i < LANES; i++) square[i] = block[k + i];
         transpose(square);
         UNROLLED for (int i = 0; i < LANES; i++)
-            if (i < count) VECTOR_AT(rows + i * stride + k) = square[i];
+            if (i < count && streams)
+                stream(rows + i * stride + k, square[i]);
+            else if (i < count)
+                VECTOR_AT(rows + i * stride + k) = square[i];
     }
     for (; k < width; k++)
         for (int i = 0; i < MIN(count, LANES); i++) rows[i * stride + k] = block[k][i];

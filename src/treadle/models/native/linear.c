@@ -5,11 +5,14 @@
 #include "columns.h"
 
 #define BAND (8 * STRIP)  // Outputs that are turned back into rows at once: whole strips, and whole vectors.
+#define MOST_CACHED (1 << 18)  // Floats. More would not stay in a core's own cache.
 
 int linear(const float *rows, int64_t count, const float *weight, float *out, int64_t outputs, int64_t threads) {
     const int64_t blocks = PARTS(count, LANES);
     Floats *memory = aligned_alloc(sizeof(Floats), threads * blocks * (INPUTS + BAND) * sizeof(Floats));
     if (!memory) return 1;
+    // With AVX2, each store would fill only half a line.
+    const int streams = LANES == LINE && count * outputs > threads * MOST_CACHED && (uintptr_t)out % sizeof(Floats) == 0;
 #pragma omp parallel num_threads(threads)
     {
         // Each thread's own copy stays in its own cache, and none waits for another.
@@ -22,8 +25,9 @@ int linear(const float *rows, int64_t count, const float *weight, float *out, in
             for (int64_t output = 0; output < band.outputs; output += STRIP) multiply_strip(&band, output, 1, INPUTS);
             for (int64_t b = 0; b < blocks; b++)
                 to_rows(sums + b * band.outputs, count - b * LANES, band.outputs,
-                        out + b * LANES * outputs + first, outputs);
+                        out + b * LANES * outputs + first, outputs, streams);
         }
+        end_streaming();
     }
     free(memory);
     return 0;

@@ -7,7 +7,8 @@
 #include "shares.h"
 
 #define CHUNK_TOKENS 128  // Enough arithmetic for each read of a weight.
-#define MOST_DEPTH 768    // So that a chunk's columns stay in a core's second cache while a weight passes.
+// So that a chunk's columns stay in a core's second cache while a weight passes. With AVX-512 it has 1 MB or more.
+#define MOST_DEPTH (96 * LANES)
 
 typedef struct {
     int64_t step, tokens;

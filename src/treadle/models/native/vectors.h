@@ -39,6 +39,11 @@ INLINE Floats in_register(Floats x) {
     return x;
 }
 
+// `place` is aligned. A cache would first read the line that this overwrites. Others see it after `end_streaming`.
+INLINE void stream(float *place, Floats x) { __asm__("vmovntps %1, %0" : "=m"(*(Floats *)place) : "v"(x)); }
+
+INLINE void end_streaming(void) { __asm__ volatile("sfence" ::: "memory"); }
+
 INLINE void transpose(Floats square[LANES]) {
     UNROLLED for (int span = LANES; span > 1; span /= 2) {
         Floats mixed[LANES];
