@@ -67,7 +67,14 @@ def assert_same(copy, policy):
 async def test_logprobs_are_those_of_plain_transformers(start_engine, tmp_path, is_recorded, name):
     folder = folder_for(tmp_path, *(RECORDED | NOT_RECORDED)[name])
     reference = plain_model(folder).requires_grad_(False)
-    for settings, requests in (({}, [*mixed_requests(), request(tokens(300, 7), seed=0)]), (TIGHT, mixed_requests())):
+    # Cut into passes, the later parts of these are left to torch's attention, both alone and beside the kernel's.
+    long = [request(ids, seed=0) for ids in (tokens(5, 8), tokens(420, 7), np.r_[tokens(420, 7)[:415], 1, 2, 3])]
+    for settings, requests in (
+        ({}, [*mixed_requests(), request(tokens(300, 7), seed=0)]),
+        (TIGHT, mixed_requests()),
+        ({"max_batch_tokens": 120}, long),
+        ({"max_batch_tokens": 120}, long[1:2]),
+    ):
         engine = start_engine(folder=folder, **settings)
         for asked, generation in zip(requests, await together(engine, map(engine.generate, requests)), strict=True):
             assert_exact(reference, asked, generation)
@@ -138,8 +145,9 @@ async def test_each_pass_takes_one_call_for_all_layers_and_their_attention(start
         lambda hidden, angles: (hidden + 1, angles),
         lambda hidden, angles: (hidden.add_(1), angles),
         lambda hidden, angles: (hidden, angles[::-1]),
+        lambda hidden, angles: (hidden + 1 if hidden.shape[1] > 100 else hidden, angles),
     ],
-    ids=["new states", "in place", "other angles"],
+    ids=["new states", "in place", "other angles", "only in long passes"],
 )
 def test_what_a_model_does_between_its_layers_is_still_done(policy, is_recorded, edit):
     def before_the_layer(_, args, kwargs):

@@ -162,6 +162,14 @@ def test_a_query_over_the_cache_gives_the_same_bits_in_any_batch_and_team(vector
         assert torch.equal(over_the_cache(chains[:count], cached, states, window=window), together[:count])
 
 
+def test_the_kernel_sees_the_new_keys_of_a_chain_that_is_left_to_torch(vectors):
+    cached, states = drawn(201, 1, 32), [drawn(1, heads, 81, 16, seed=n) for n, heads in enumerate([3, 1, 1])]
+    cached[120:] = torch.nan
+    apart = over_the_cache([Chain(np.arange(200), range(80)), Chain(np.arange(201), range(80, 81))], cached, states)
+    whole = [Chain(np.arange(160), range(40)), Chain(np.arange(201), range(40, 81))]
+    assert_rounded(apart, over_the_cache(whole, cached, states))
+
+
 def test_over_the_cache_an_image_sees_itself_huge_scores_stay_finite_and_nan_is_not_hidden(vectors):
     chains, cached = [Chain(np.arange(150), range(150), blocks=(range(60, 70),))], torch.full((150, 1, 32), torch.nan)
     # Whole numbers, so that even huge scores are exact.

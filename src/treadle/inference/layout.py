@@ -1,7 +1,8 @@
 """Arranges one pass's new tokens for attention, so that each is compared with little more than its own context.
 
-Sequences that mostly overlap form a group, whose shared keys are read once. Groups of similar size are padded
-into a batch, which takes one attention call. The arrangement affects speed and never the result.
+For torch, sequences that mostly overlap form a group, whose shared keys are read once. Groups of similar size are
+padded into a batch, which takes one attention call. The CPU's kernel takes a list in which such sequences are
+neighbours. The arrangement affects speed and never the result.
 """
 
 from dataclasses import dataclass, field
@@ -86,7 +87,6 @@ class _Group:
 
 
 def list_queries(chains: list[Chain]) -> Queries:
-    """For the CPU's kernel, which needs neither groups nor masks."""
     chains, fields = _by_context(chains), list[int]()
     for number, chain in enumerate(chains):
         for row, position in zip(chain.rows, chain.positions, strict=True):

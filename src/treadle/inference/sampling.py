@@ -66,7 +66,7 @@ def _blocks(logits: Tensor, rows: NDArray[np.int64], blocks: NDArray[np.int64]) 
     vocabulary = logits.shape[1]
     tokens = blocks[:, None] * BLOCK + np.arange(BLOCK)
     places = torch.from_numpy(rows[:, None] * vocabulary + np.minimum(tokens, vocabulary - 1))
-    return np.where(tokens < vocabulary, logits.take(places.to(logits.device)).cpu().numpy(), -np.inf)
+    return np.where(tokens < vocabulary, logits.reshape(-1)[places.to(logits.device)].cpu().numpy(), -np.inf)
 
 
 def _gumbel(randoms: Sequence[np.random.Generator], count: int) -> NDArray[np.float64]:

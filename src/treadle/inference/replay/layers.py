@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from treadle.inference.replay.recording import record
 from treadle.inference.replay.replayed import LayerProgram, ReplayedLayers, Workspace, float_tensors
@@ -44,13 +45,14 @@ def _replay_or_restore(policy: LoadedModel) -> None:
             replays += [ReplayedLayers(run, workspace), *[_already_run] * (len(run) - 1)]
         _set_forwards(layers, replays)
         if len(runs) == 1:
-            del layers[1:]  # Even calling a module that does nothing takes time.
+            del layers[1:-1]  # Even calling a module that does nothing takes time. Hooks may follow the last.
         if not agree(_probe(policy, _PROBE_TOKENS), expected):
             raise Unavailable("the recording gives other results on a probe")
         if not all(map(_repeats_itself, {program.source: program for program in chain(*runs)}.values())):
             raise Unavailable("the recording gives other results in a longer pass")
     except BaseException:
-        layers.extend(modules[len(layers) :])
+        del layers[:]
+        layers.extend(modules)
         _set_forwards(layers, forwards)
         raise
 
@@ -59,28 +61,36 @@ def _record_runs(policy: LoadedModel, layers: nn.ModuleList) -> list[list[LayerP
     """A run is layers between which the model does nothing. A probe cannot tell what it would do there with images."""
     runs: list[list[LayerProgram]] = []
     passed_on: dict[int | str, Any] = {}
+    torch_use = _TorchUse()
 
     def recording(layer: nn.Module, forward: Callable[..., Any], *args: Any, attend: Attend, **kwargs: Any) -> Tensor:
         nonlocal passed_on
+        given: dict[int | str, Any] = dict([*enumerate(args), *kwargs.items()])
+        is_same = given.keys() == passed_on.keys() and all(given[name] is passed_on[name] for name in given)
+        if policy.vision or torch_use.is_seen or not is_same:
+            runs.append([])
         inputs = list(float_tensors(args, kwargs))
         if any(each.shape[:-1] != (1, 1) for each in inputs) or args[0] is not inputs[0]:
             raise Unavailable("a layer's inputs are not its hidden states and other rows for each token")
-        given: dict[int | str, Any] = dict([*enumerate(args), *kwargs.items()])
-        is_same = given.keys() == passed_on.keys() and all(given[name] is passed_on[name] for name in given)
-        if policy.vision or not (is_same and torch.equal(args[0], _marker(args[0]))):
-            runs.append([])
         runs[-1].append(LayerProgram(forward, record(partial(forward, *args, **kwargs), inputs, layer.parameters())))
-        passed_on = given | {0: (output := _marker(args[0]))}
+        output: Tensor = inputs[0].clone()
+        passed_on, torch_use.is_seen = given | {0: output}, False
         return output
 
     _set_forwards(layers, [partial(recording, layer, layer.forward) for layer in layers])
-    _probe(policy, 1)
+    with torch_use:
+        _probe(policy, 1)
     return runs
 
 
-def _marker(hidden: Tensor) -> Tensor:
-    """Values that would show a change made in place."""
-    return probes(hidden.shape)[0]
+class _TorchUse(TorchFunctionMode):
+    """Even a look at a tensor's shape counts: it could lead to a change that a probe never sees."""
+
+    is_seen = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.is_seen = True
+        return func(*args, **kwargs or {})
 
 
 def _already_run(hidden: Tensor, *_: Any, **__: Any) -> Tensor:

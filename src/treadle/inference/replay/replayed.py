@@ -97,6 +97,7 @@ class ReplayedLayers:
                 hidden = layer.forward(hidden, *args, attend=attend, **kwargs)
             return hidden
         hidden = hidden.clone(memory_format=torch.contiguous_format)
+        # `hidden` is both the output and the first input.
         tokens_and_inputs = integers([tokens, *map(address, (hidden, hidden, *others))])
         deferred: dict[_Room, LayerCalls] = {}
         calls: list[Call] = []
@@ -105,7 +106,7 @@ class ReplayedLayers:
             if room not in deferred and isinstance(attend, CachedAttention):
                 deferred[room] = attend.deferred(room.states, room.attended)
             before, after = layer.segments(tokens_and_inputs, room)
-            if deferred and (attention := deferred[room](layer.attention)):
+            if room in deferred and (attention := deferred[room](layer.attention)):
                 calls += [before, attention, after]
             else:
                 run_in_turn([*calls, before])

@@ -10,7 +10,7 @@ from treadle.inference.replay.recording import Buffer, Elementwise, Mean, Produc
 
 _FILE = """#include "segments.h"
 {functions}
-int layer(const Call *call, int64_t threads) {{
+int layer(const Arguments *given, int64_t threads) {{
 {calls}
     return 0;
 }}
@@ -28,7 +28,7 @@ static void segment{}(float *const *buffers, int64_t first, int64_t count, Float
 {}
 }}
 """
-_CALL = "    if (call->step == {0}) return run_segment(segment{0}, {1}, {2}, call->buffers, call->tokens, threads);"
+_CALL = "    if (given->step == {0}) return run_segment(segment{0}, {1}, {2}, given->buffers, given->tokens, threads);"
 _STAGE = """#pragma omp for
 for (int64_t block = 0; block < blocks; block++) {{
     const int64_t row = first + block * LANES, rows = count - block * LANES;

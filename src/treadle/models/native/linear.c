@@ -12,7 +12,8 @@ int linear(const float *rows, int64_t count, const float *weight, float *out, in
     Floats *memory = aligned_alloc(sizeof(Floats), threads * blocks * (INPUTS + BAND) * sizeof(Floats));
     if (!memory) return 1;
     // With AVX2, each store would fill only half a line.
-    const int streams = LANES == LINE && count * outputs > threads * MOST_CACHED && (uintptr_t)out % sizeof(Floats) == 0;
+    const int can_stream = LANES == LINE && (uintptr_t)out % sizeof(Floats) == 0;
+    const int streams = can_stream && count * outputs > threads * MOST_CACHED;
 #pragma omp parallel num_threads(threads)
     {
         // Each thread's own copy stays in its own cache, and none waits for another.

@@ -13,7 +13,7 @@
 typedef struct {
     int64_t step, tokens;
     float *buffers[];
-} Call;
+} Arguments;
 
 // Takes `count` tokens from `first`. `shared` has room for all their blocks, and `own` for one.
 typedef void Segment(float *const *buffers, int64_t first, int64_t count, Floats *shared, Floats *own, Share *shares);
