@@ -5,6 +5,7 @@ padded into a batch, which takes one attention call. The CPU's kernel takes a li
 neighbours. The arrangement affects speed and never the result.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -38,8 +39,12 @@ class Chain(NamedTuple):
     def positions(self) -> range:
         return range(len(self.slots) - len(self.rows), len(self.slots))
 
-    def last_seen(self, position: int) -> int:
-        return next((block[-1] for block in self.blocks if position in block), position)
+    @property
+    def last_seen(self) -> Sequence[int]:
+        """For each new token, the last position that it sees."""
+        if not self.blocks:
+            return self.positions
+        return [next((block[-1] for block in self.blocks if at in block), at) for at in self.positions]
 
 
 @dataclass(frozen=True)
@@ -89,8 +94,8 @@ class _Group:
 def list_queries(chains: list[Chain]) -> Queries:
     chains, fields = _by_context(chains), list[int]()
     for number, chain in enumerate(chains):
-        for row, position in zip(chain.rows, chain.positions, strict=True):
-            fields += (row, number, position, 1 + (chain.last_seen(position) if chain.blocks else position))
+        for row, position, last in zip(chain.rows, chain.positions, chain.last_seen, strict=True):
+            fields += (row, number, position, last + 1)
     return Queries(np.array(fields, np.int64).reshape(-1, 4), [chain.slots for chain in chains])
 
 
@@ -143,9 +148,8 @@ def _pad(groups: list[_Group]) -> AttentionBatch:
             start, end = end, end + len(chain.rows)
             positions = np.arange(len(places))
             rows[index, start:end] = chain.rows
-            query_positions[index, start:end] = last_seen[index, start:end] = positions[-len(chain.rows) :]
-            for block in chain.blocks:
-                last_seen[index, start:end][np.isin(query_positions[index, start:end], block)] = block[-1]
+            query_positions[index, start:end] = positions[-len(chain.rows) :]
+            last_seen[index, start:end] = chain.last_seen
             slots[index, places] = chain.slots
             key_positions[index, places] = positions
             visible[index, start:end][:, places] = True

@@ -65,8 +65,8 @@ def _blocks(logits: Tensor, rows: NDArray[np.int64], blocks: NDArray[np.int64]) 
     """A block of each of `rows`. Past the vocabulary's end it holds -inf."""
     vocabulary = logits.shape[1]
     tokens = blocks[:, None] * BLOCK + np.arange(BLOCK)
-    places = torch.from_numpy(rows[:, None] * vocabulary + np.minimum(tokens, vocabulary - 1))
-    return np.where(tokens < vocabulary, logits.reshape(-1)[places.to(logits.device)].cpu().numpy(), -np.inf)
+    values = logits[torch.from_numpy(rows[:, None]), torch.from_numpy(np.minimum(tokens, vocabulary - 1))]
+    return np.where(tokens < vocabulary, values.cpu().numpy(), -np.inf)
 
 
 def _gumbel(randoms: Sequence[np.random.Generator], count: int) -> NDArray[np.float64]:

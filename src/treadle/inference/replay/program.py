@@ -1,11 +1,11 @@
-"""Splits a recording at its attention into segments, and orders each segment's work."""
+"""Splits a recording at its attention into two segments, and orders each segment's work."""
 
 from collections.abc import Iterable
-from itertools import groupby
 from typing import NamedTuple
 
 from treadle.inference.replay.fusion import fused, mentioned
 from treadle.inference.replay.recording import Arithmetic, Attention, Buffer, Elementwise, Mean, Product, Recording
+from treadle.models.native.build import Unavailable
 
 
 class Load(NamedTuple):
@@ -26,26 +26,30 @@ class Segment(NamedTuple):
     steps: list[Stage | Product]
     """The last is a stage, and has all the stores."""
 
+    @property
+    def stored(self) -> list[Buffer]:
+        """What it leaves in rows."""
+        return [operation.buffer for operation in self.steps[-1] if isinstance(operation, Store)]
 
-Program = list[Segment | Attention]
+
+class Program(NamedTuple):
+    before: Segment
+    attention: Attention
+    after: Segment
 
 
 def plan(recording: Recording) -> Program:
-    program: Program = []
-    needed_later = {recording.out}
-    for _, run in groupby(reversed(recording.operations), lambda operation: isinstance(operation, Attention)):
-        operations = list(run)[::-1]
-        if arithmetic := [operation for operation in operations if not isinstance(operation, Attention)]:
-            program.insert(0, Segment(_in_stages(_with_transfers(fused(arithmetic, needed_later), needed_later))))
-        program[:0] = [operation for operation in operations if isinstance(operation, Attention)]
-        needed_later.update(buffers_of(operations))
-    return program
+    operations = recording.operations
+    attentions = [operation for operation in operations if isinstance(operation, Attention)]
+    if len(attentions) != 1 or (at := operations.index(attentions[0])) in (0, len(operations) - 1):
+        raise Unavailable("a layer does not attend exactly once, with arithmetic before and after")
+    arithmetic = [operation for operation in operations if not isinstance(operation, Attention)]
+    before = _segment(arithmetic[:at], {recording.out, *buffers_of(operations[at:])})
+    return Program(before, attentions[0], _segment(arithmetic[at:], {recording.out}))
 
 
-def stored(program: Program) -> list[Buffer]:
-    """What the segments leave in rows."""
-    stages = [segment.steps[-1] for segment in program if isinstance(segment, Segment)]
-    return [operation.buffer for stage in stages for operation in stage if isinstance(operation, Store)]
+def _segment(operations: list[Arithmetic], needed_later: set[Buffer]) -> Segment:
+    return Segment(_in_stages(_with_transfers(fused(operations, needed_later), needed_later)))
 
 
 def buffers_of(operations: Iterable[Load | Arithmetic | Attention | Store]) -> list[Buffer]:

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from treadle.inference.attention import CachedAttention, LayerCalls
-from treadle.inference.replay.program import Segment, buffers_of, plan, stored
-from treadle.inference.replay.recording import Attention, Recording
+from treadle.inference.replay.program import buffers_of, plan
+from treadle.inference.replay.recording import Recording
 from treadle.inference.replay.source import write_source
 from treadle.models.attention import Attend
 from treadle.models.native.build import Unavailable
 from treadle.models.native.calls import address
 from treadle.models.native.in_turn import Call, Deferred, integers, run_in_turn
 
-_BEFORE_ATTENTION, _AFTER_ATTENTION = integers([0]), integers([2])
-"""Their places in a program."""
+_BEFORE_ATTENTION, _AFTER_ATTENTION = integers([0]), integers([1])
+"""The `step` of each segment in the source."""
 
 
 class _Layout(NamedTuple):
@@ -61,11 +61,8 @@ class LayerProgram:
         self.forward = forward
         self.input_sizes = [buffer.size for buffer in recording.inputs]
         program = plan(recording)
-        if list(map(type, program)) != [Segment, Attention, Segment]:
-            raise Unavailable("a layer does not attend exactly once, with arithmetic before and after")
-        (attention,) = (step for step in program if isinstance(step, Attention))
-        between = stored(program[:1])
-        if stored(program) != [*between, recording.out] or any(view.buffer not in between for view in attention.states):
+        attention, between = program.attention, program.before.stored
+        if program.after.stored != [recording.out] or any(view.buffer not in between for view in attention.states):
             raise Unavailable("a layer returns or attends to something that it did not compute")
         self.attention = attention.layer
         states = tuple((between.index(view.buffer), *view[1:]) for view in attention.states)

@@ -45,7 +45,7 @@ _STAGE_BY_FEATURES = """for (int64_t block = 0; block < blocks; block++) {{
 
 def write_source(program: Program, arguments: list[Buffer]) -> str:
     """`arguments` are the weights and the buffers in rows, in the order that the source takes their addresses."""
-    writers = {index: _Writer(step, arguments) for index, step in enumerate(program) if isinstance(step, Segment)}
+    writers = {index: _Writer(step, arguments) for index, step in enumerate([program.before, program.after])}
     widths = {step.rows.size for writer in writers.values() for step in writer.steps if isinstance(step, Product)}
     functions = [
         *map(_MULTIPLY.format, sorted(widths)),

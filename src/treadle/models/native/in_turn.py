@@ -19,7 +19,7 @@ class Deferred:
     def __init__(self, name: str, source: str | None = None, **sizes: int) -> None:
         kernel: Any = build(name, [], source, **sizes)
         self._address = ctypes.cast(kernel, ctypes.c_void_p).value
-        _runner()
+        _runner()  # So that a failure to build it comes now, while the caller can still do without.
 
     def __call__(self, fields: bytes) -> Call:
         return Call(struct.pack("Pq", self._address, len(fields)) + fields)
