@@ -17,13 +17,18 @@ def shared_folder(tmp_path_factory):
     return base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
 
 
-@pytest.fixture(params=["widest", "avx2"])
+@pytest.fixture(params=["widest", "without tiles", "avx2"])
 def vectors(request, monkeypatch):
     """The C kernels at each width of vector, on a number of threads that divides little."""
     import torch
 
-    from tests.support.kernels import forget_kernels
+    from tests.support.kernels import WITHOUT_TILES, forget_kernels
+    from treadle.models.native.build import has_tiles
 
+    if request.param == "without tiles":
+        if not has_tiles():
+            pytest.skip("the same as the widest on a processor without AMX")
+        monkeypatch.setenv("CC", WITHOUT_TILES)
     if request.param == "avx2":
         monkeypatch.setenv("CC", "gcc -mno-avx512f")
     threads = torch.get_num_threads()

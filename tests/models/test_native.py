@@ -43,7 +43,7 @@ def multiplied(rows, *weights):
     return torch.cat(outs, 1)
 
 
-@pytest.mark.parametrize("inputs", [16, 208])
+@pytest.mark.parametrize("inputs", [16, 32, 208, 224])
 @pytest.mark.parametrize("sizes", [[16], [80], [48, 16, 32], [32, 7]])
 def test_products_of_any_number_of_rows(vectors, inputs, sizes):
     weight = drawn(sum(sizes), inputs)
@@ -62,8 +62,9 @@ def test_a_product_too_large_for_the_caches_wherever_it_is_written(vectors, offs
     assert_rounded(out, rows.double() @ weight.double().T)
 
 
-def test_a_row_gives_the_same_bits_in_any_small_batch(vectors):
-    rows, weight = drawn(64, 208), drawn(80, 208)
+@pytest.mark.parametrize("inputs", [208, 224])
+def test_a_row_gives_the_same_bits_in_any_small_batch(vectors, inputs):
+    rows, weight = drawn(64, inputs), drawn(80, inputs)
     assert torch.equal(multiplied(rows[40:43], weight), multiplied(rows, weight)[40:43])
 
 

@@ -14,6 +14,7 @@ needs_kernels = pytest.mark.skipif(
     not torch.backends.cpu.get_cpu_capability().startswith("AVX") or not (shutil.which("gcc") or os.environ.get("CI")),
     reason="needs gcc and a processor with AVX2",
 )
+WITHOUT_TILES = "gcc -mno-amx-bf16"
 
 
 def use_matmul_kernel(monkeypatch):

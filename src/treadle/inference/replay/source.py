@@ -17,13 +17,13 @@ int layer(const Arguments *given, int64_t threads) {{
 """
 _MULTIPLY = """
 static void multiply{0}(const Floats *columns, int64_t blocks, const float *weight, Floats *out, int64_t outputs,
-                        Share *shares) {{
-    multiply(columns, blocks, {0}, weight, out, outputs, shares);
+                        Worker *worker) {{
+    multiply(columns, blocks, {0}, weight, out, outputs, worker);
 }}
 """
 _SEGMENT = """
 static void segment{}(float *const *buffers, int64_t first, int64_t count, Floats *shared, Floats *own,
-                     Share *shares) {{
+                     Worker *worker) {{
     const int64_t blocks = PARTS(count, LANES);
 {}
 }}
@@ -76,7 +76,7 @@ class _Writer:
         for step in self.steps:
             if isinstance(step, Product):
                 rows, weight, out = self._all_blocks(step.rows), self._argument(step.weight), self._all_blocks(step.out)
-                yield f"multiply{step.rows.size}({rows}, blocks, {weight}, {out}, {step.out.size}, shares);"
+                yield f"multiply{step.rows.size}({rows}, blocks, {weight}, {out}, {step.out.size}, worker);"
             elif len(step) == 1 and isinstance(step[0], Elementwise) and max(step[0].out.shape) > 1:
                 *declarations, loops = self._statements(step)
                 yield _STAGE_BY_FEATURES.format(_indented(declarations), loops)

@@ -5,6 +5,11 @@
 
 #include "columns.h"
 #include "shares.h"
+#if TILES
+#include "tiled_columns.h"
+#else
+#define SPLIT_VECTORS(depth) 0
+#endif
 
 #define CHUNK_TOKENS 128  // Enough arithmetic for each read of a weight.
 // So that a chunk's columns stay in a core's second cache while a weight passes. With AVX-512 it has 1 MB or more.
@@ -15,33 +20,59 @@ typedef struct {
     float *buffers[];
 } Arguments;
 
+// What a thread keeps from one product of a chunk to the next.
+typedef struct {
+    Share *shares;
+    void *splits;
+    const Floats *split_from;  // Columns do not change once they have been read, so they need not be split again.
+} Worker;
+
 // Takes `count` tokens from `first`. `shared` has room for all their blocks, and `own` for one.
-typedef void Segment(float *const *buffers, int64_t first, int64_t count, Floats *shared, Floats *own, Share *shares);
+typedef void Segment(float *const *buffers, int64_t first, int64_t count, Floats *shared, Floats *own, Worker *worker);
 
 static int run_segment(Segment *segment, int64_t shared_width, int64_t own_width, float *const *buffers,
                        int64_t tokens, int64_t threads) {
     const int64_t blocks = PARTS(PARTS(tokens, LANES), PARTS(tokens, CHUNK_TOKENS)), chunk = blocks * LANES;
-    Floats *memory = aligned_alloc(sizeof(Floats), (blocks * shared_width + threads * own_width) * sizeof(Floats));
+    const int64_t room = own_width + blocks * SPLIT_VECTORS(MOST_DEPTH);
+    Floats *memory = aligned_alloc(sizeof(Floats), (blocks * shared_width + threads * room) * sizeof(Floats));
     if (!memory) return 1;
     Share shares[threads];
     for (int thread = 0; thread < threads; thread++) shares[thread].left = 0;
 #pragma omp parallel num_threads(threads)
-    for (int64_t first = 0; first < tokens; first += chunk)
-        segment(buffers, first, MIN(chunk, tokens - first), memory + threads * own_width,
-                memory + omp_get_thread_num() * own_width, shares);
+    for (int64_t first = 0; first < tokens; first += chunk) {
+        Floats *own = memory + omp_get_thread_num() * room;
+        Worker worker = {shares, own + own_width, NULL};
+        segment(buffers, first, MIN(chunk, tokens - first), memory + threads * room, own, &worker);
+    }
     free(memory);
     return 0;
+}
+
+INLINE void multiply_part(const Product *part, const int64_t inputs, Worker *worker) {
+#if TILES
+    if (inputs % TILE_DEPTH == 0 && part->outputs % LANES == 0) {
+        Taker taker = divide(worker->shares, part->outputs / LANES);
+        if (worker->split_from != part->columns)
+            split_columns(worker->split_from = part->columns, part->blocks, inputs, part->depth, worker->splits);
+        claim_tiles();
+        for (int64_t strip; (strip = take(&taker)) >= 0;)
+            multiply_tiled_strip(part, worker->splits, strip * LANES, taker.step, inputs);
+        release_tiles();
+        return;
+    }
+#endif
+    Taker taker = divide(worker->shares, PARTS(part->outputs, STRIP));
+    for (int64_t strip; (strip = take(&taker)) >= 0;) multiply_strip(part, strip * STRIP, taker.step, inputs);
 }
 
 // Every thread calls it. The order of each sum is fixed, so a token gives the same bits in any batch and on any number
 // of threads.
 INLINE void multiply(const Floats *columns, int64_t blocks, const int64_t inputs, const float *weight, Floats *out,
-                     int64_t outputs, Share *shares) {
-    const int64_t depth = PARTS(PARTS(inputs, PARTS(inputs, MOST_DEPTH)), LINE) * LINE;
+                     int64_t outputs, Worker *worker) {
+    const int64_t depth = PARTS(PARTS(inputs, PARTS(inputs, MOST_DEPTH)), 2 * LINE) * 2 * LINE;  // Whole tiles.
     for (int64_t at = 0; at < inputs; at += depth) {
         const Product part = {columns + at, weight + at, out, blocks, MIN(depth, inputs - at), outputs, at > 0};
-        Taker taker = divide(shares, PARTS(outputs, STRIP));
-        for (int64_t strip; (strip = take(&taker)) >= 0;) multiply_strip(&part, strip * STRIP, taker.step, inputs);
+        multiply_part(&part, inputs, worker);
 #pragma omp barrier
     }
 }
