@@ -2,12 +2,14 @@
 
 import random
 from collections.abc import Iterator
+from dataclasses import replace
 from statistics import median
 
 from harness import SideFailed, run_side
 from limit import distinct_work, forward_flops
 from workload import GROUP_SIZE, Comparison, Run, Settings, Workload, figures, flops_per_second
 
+from treadle.models.native.build import has_tiles
 from treadle.tasksets.reverse_words import WORDS
 
 PROMPTS, PROMPT_TOKENS, NEW_TOKENS, TIMED_BATCHES = 8, 48, 32, 3
@@ -18,14 +20,18 @@ PEERS = {
     "generate_batch": ("transformers_generate_batch", "trl"),
     "vLLM": ("vllm_generate", "vllm"),
 }
+WITHOUT_AMX = "Treadle without AMX"
+"""It multiplies with the instructions that the peers use."""
 
 
 def measure(settings: Settings) -> Iterator[Run]:
-    sides = {"Treadle": ("treadle_generate", None), **(PEERS if settings.peers else {})}
+    ours = ["Treadle", WITHOUT_AMX] if has_tiles() else ["Treadle"]
+    sides = {**dict.fromkeys(ours, ("treadle_generate", None)), **(PEERS if settings.peers else {})}
     for seed in range(settings.repeats):
         job = make_job(settings.model, seed) | {"vllm_compile": settings.vllm_compile}
         for side, (program, peer) in sides.items():
-            for prompts, batch in zip(job["batches"][1:], run_side(program, job, peer)["batches"], strict=True):
+            batches = run_side(program, job | {"amx": side != WITHOUT_AMX}, peer)["batches"]
+            for prompts, batch in zip(job["batches"][1:], batches, strict=True):
                 yield batch_run(side, settings.model, prompts, **batch)
 
 
@@ -77,7 +83,11 @@ def compare(runs: list[Run]) -> list[Comparison]:
         target=2 if len(rates) == len(PEERS) else None,
         flops_per_second=flops_per_second(runs, "Treadle"),
     )
-    return [headline, *(Comparison("", "tokens/s", ours, peer, rates[peer], higher_is_better=True) for peer in slower)]
+    rest = [Comparison("", "tokens/s", ours, peer, rates[peer], higher_is_better=True) for peer in slower]
+    if plain := figures(runs, WITHOUT_AMX, "tokens_per_second"):
+        rate = flops_per_second(runs, WITHOUT_AMX)
+        rest.append(replace(headline, label="Without AMX", ours=plain, target=None, flops_per_second=rate))
+    return [headline, *rest]
 
 
 WORKLOAD = Workload(measure, compare, has_limit=True)

@@ -1,6 +1,7 @@
 """W5: the built-in engine with its default settings, called in process as its peers are."""
 
 import asyncio
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -45,6 +46,8 @@ def running_engine(job: SimpleNamespace) -> Iterator[tuple[Generate, Callable[[]
 
 def main() -> None:
     job = read_job()
+    if not job.amx:
+        os.environ["CC"] = f"{os.environ.get('CC') or 'gcc'} -mno-amx-bf16"
     with running_engine(job) as calls:
         time_generation(job, *calls)
 
