@@ -82,7 +82,7 @@ async def test_logprobs_are_those_of_plain_transformers(start_engine, tmp_path, 
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("inner", [48, 100, 1700, 1696])
+@pytest.mark.parametrize("inner", [48, 100, 1700, 1696, 3072])
 def test_a_token_leaves_a_layer_with_the_same_bits_in_any_batch_and_team(vectors, tmp_path, is_recorded, inner):
     policy = load_model(
         ModelConfig(name=str(folder_for(tmp_path, "llama", {"intermediate_size": inner})), device="cpu")

@@ -60,7 +60,7 @@ def build(name: str, parameters: Sequence[Any], source: str | None = None, **siz
 
 
 def has_tiles() -> bool:
-    """Whether products are built for AMX, Intel's matrix unit."""
+    """Whether products are built for AMX, Intel's matrix unit. The first call asks Linux for it."""
     return _has_tiles(_compiler(os.environ.get("CC")))
 
 

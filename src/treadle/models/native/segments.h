@@ -23,7 +23,7 @@ typedef struct {
 // What a thread keeps from one product of a chunk to the next.
 typedef struct {
     Share *shares;
-    void *splits;
+    void *splits;  // The team's.
     const Floats *split_from;  // Columns do not change once they have been read, so they need not be split again.
 } Worker;
 
@@ -33,16 +33,16 @@ typedef void Segment(float *const *buffers, int64_t first, int64_t count, Floats
 static int run_segment(Segment *segment, int64_t shared_width, int64_t own_width, float *const *buffers,
                        int64_t tokens, int64_t threads) {
     const int64_t blocks = PARTS(PARTS(tokens, LANES), PARTS(tokens, CHUNK_TOKENS)), chunk = blocks * LANES;
-    const int64_t room = own_width + blocks * SPLIT_VECTORS(MOST_DEPTH);
-    Floats *memory = aligned_alloc(sizeof(Floats), (blocks * shared_width + threads * room) * sizeof(Floats));
+    const int64_t vectors = threads * own_width + blocks * (shared_width + SPLIT_VECTORS(MOST_DEPTH));
+    Floats *memory = aligned_alloc(sizeof(Floats), vectors * sizeof(Floats));
     if (!memory) return 1;
+    Floats *shared = memory + threads * own_width;
     Share shares[threads];
     for (int thread = 0; thread < threads; thread++) shares[thread].left = 0;
 #pragma omp parallel num_threads(threads)
     for (int64_t first = 0; first < tokens; first += chunk) {
-        Floats *own = memory + omp_get_thread_num() * room;
-        Worker worker = {shares, own + own_width, NULL};
-        segment(buffers, first, MIN(chunk, tokens - first), memory + threads * room, own, &worker);
+        Worker worker = {shares, shared + blocks * shared_width, NULL};
+        segment(buffers, first, MIN(chunk, tokens - first), shared, memory + omp_get_thread_num() * own_width, &worker);
     }
     free(memory);
     return 0;
@@ -51,12 +51,19 @@ static int run_segment(Segment *segment, int64_t shared_width, int64_t own_width
 INLINE void multiply_part(const Product *part, const int64_t inputs, Worker *worker) {
 #if TILES
     if (inputs % TILE_DEPTH == 0 && part->outputs % LANES == 0) {
+        const int64_t steps = part->depth / TILE_DEPTH;
+        Split *splits = worker->splits;
+        if (worker->split_from != part->columns) {
+            worker->split_from = part->columns;
+#pragma omp for collapse(2)
+            for (int64_t step = 0; step < steps; step++)
+                for (int64_t block = 0; block < part->blocks; block++)
+                    split_columns(part->columns + block * inputs + step * TILE_DEPTH, splits + block * steps + step);
+        }
         Taker taker = divide(worker->shares, part->outputs / LANES);
-        if (worker->split_from != part->columns)
-            split_columns(worker->split_from = part->columns, part->blocks, inputs, part->depth, worker->splits);
         claim_tiles();
         for (int64_t strip; (strip = take(&taker)) >= 0;)
-            multiply_tiled_strip(part, worker->splits, strip * LANES, taker.step, inputs);
+            multiply_tiled_strip(part, splits, strip * LANES, taker.step, inputs);
         release_tiles();
         return;
     }
@@ -69,7 +76,7 @@ INLINE void multiply_part(const Product *part, const int64_t inputs, Worker *wor
 // of threads.
 INLINE void multiply(const Floats *columns, int64_t blocks, const int64_t inputs, const float *weight, Floats *out,
                      int64_t outputs, Worker *worker) {
-    const int64_t depth = PARTS(PARTS(inputs, PARTS(inputs, MOST_DEPTH)), 2 * LINE) * 2 * LINE;  // Whole tiles.
+    const int64_t depth = PARTS(PARTS(inputs, PARTS(inputs, MOST_DEPTH)), TILE_DEPTH) * TILE_DEPTH;
     for (int64_t at = 0; at < inputs; at += depth) {
         const Product part = {columns + at, weight + at, out, blocks, MIN(depth, inputs - at), outputs, at > 0};
         multiply_part(&part, inputs, worker);

@@ -7,22 +7,29 @@
 
 #define TILED_PANEL 4  // Blocks. The sums of each take one of the eight tiles.
 enum { WEIGHT_TILES = TILED_PANEL, COLUMN_TILE = WEIGHT_TILES + PIECES };
+// A step is TILE_DEPTH inputs. A longer sum starts afresh, or it could grow until the smallest products round away.
+#define MOST_STEPS 48
 
-static void split_columns(const Floats *columns, int64_t blocks, int64_t inputs, int64_t depth, Split *splits) {
-    for (int64_t block = 0; block < blocks; block++, columns += inputs)
-        for (int64_t k = 0; k < depth; k += TILE_DEPTH, splits++)
-            for (int i = 0; i < LANES; i++) split_pair(columns[k + i], columns[k + LANES + i], splits, i, 1);
+// One step of one block. A product's splits are in the order of its blocks, and within each of its steps.
+static void split_columns(const Floats *columns, Split *split) {
+    for (int i = 0; i < LANES; i++) split_pair(columns[i], columns[LANES + i], split, i, 1);
 }
 
 INLINE void split_row(const float *weight, const int64_t inputs, int row, Split *split) {
     split_pair(VECTOR_AT(weight + row * inputs), VECTOR_AT(weight + row * inputs + LANES), split, row, 0);
 }
 
-// Adds TILE_DEPTH inputs to the sums. Between the tiles' products, so that the vectors work beside them, it splits the
-// weights at `next` and fetches four lines from every other row at `upcoming`.
+// In LANES turns, it fetches four lines from each of the eight even rows at `upcoming`.
+INLINE void fetch_rows(const float *upcoming, const int64_t inputs, int turn) {
+    const int row = turn % 8 * 2, line = turn / 8 * 2;
+    UNROLLED for (int i = 0; i < 2; i++) __builtin_prefetch(upcoming + row * inputs + (line + i) * LINE, 0, 2);
+}
+
+// The rows at `next` are split between the tiles' products, evenly, so that the vectors work beside them.
 INLINE void add_step(const Split *weights, const Split *columns, int64_t steps, const float *next, Split *next_weights,
                      const float *upcoming, const int64_t inputs, const int blocks) {
     UNROLLED for (int piece = 0; piece < PIECES; piece++) LOAD_TILE(WEIGHT_TILES + piece, weights->tiles[piece]);
+    const int products = TILE_PRODUCTS * blocks;
     int done = 0;
     UNROLLED for (int b = 0; b < blocks; b++)
         UNROLLED for (int column_piece = 0; column_piece < PIECES; column_piece++) {
@@ -31,10 +38,8 @@ INLINE void add_step(const Split *weights, const Split *columns, int64_t steps, 
                 if (piece + column_piece > LOW) continue;
                 ADD_PRODUCT(b, WEIGHT_TILES + piece, COLUMN_TILE);
                 UNROLLED for (int row = 0; row < LANES; row++) {
-                    if (row * TILE_PRODUCTS * blocks / LANES != done) continue;
-                    const float *lines = upcoming + row % 8 * 2 * inputs + row / 8 * 2 * LINE;
-                    __builtin_prefetch(lines, 0, 2), __builtin_prefetch(lines + LINE, 0, 2);
-                    split_row(next, inputs, row, next_weights);
+                    const int is_due = row * products / LANES == done;
+                    if (is_due) fetch_rows(upcoming, inputs, row), split_row(next, inputs, row, next_weights);
                 }
                 done++;
             }
@@ -43,31 +48,34 @@ INLINE void add_step(const Split *weights, const Split *columns, int64_t steps, 
 
 INLINE void multiply_panel(const Product *product, const Split *splits, int64_t output, int64_t block,
                            const float *upcoming, const int64_t inputs, const int blocks) {
-    const int64_t steps = product->depth / TILE_DEPTH, halfway = PARTS(steps, 2);
+    const int64_t steps = product->depth / TILE_DEPTH, halfway = PARTS(steps, 2), stride = product->outputs;
     const float *weight = product->weight + output * inputs;
+    Floats *out = product->out + block * stride + output, sums[LANES];
     Split weights[2];  // One is multiplied while the other is written.
     for (int row = 0; row < LANES; row++) split_row(weight, inputs, row, weights);
-    Floats *out = product->out + block * product->outputs + output, sums[LANES];
-    UNROLLED for (int b = 0; b < blocks; b++) ZERO_TILE(b);
-    for (int64_t step = 0; step < steps; step++) {
-        if (step < LANES)
-            UNROLLED for (int b = 0; b < blocks; b++) __builtin_prefetch(out + b * product->outputs + step, 1, 3);
-        // The even rows, then the odd ones: memory is faster in eight streams than in one.
-        const float *fetched = upcoming + (step < halfway ? step * 4 * LINE : inputs + (step - halfway) * 4 * LINE);
-        const float *next = weight + MIN(step + 1, steps - 1) * TILE_DEPTH;
-        add_step(&weights[step % 2], splits + block * steps + step, steps, next, &weights[(step + 1) % 2], fetched,
-                 inputs, blocks);
-    }
-    UNROLLED for (int b = 0; b < blocks; b++, out += product->outputs) {
-        STORE_TILE(b, product->adds ? sums : out);
-        for (int n = 0; product->adds && n < LANES; n++) out[n] += sums[n];
+    for (int64_t first = 0; first < steps; first += MOST_STEPS) {
+        UNROLLED for (int b = 0; b < blocks; b++) ZERO_TILE(b);
+        for (int64_t step = first; step < MIN(first + MOST_STEPS, steps); step++) {
+            UNROLLED for (int b = 0; b < blocks; b++)
+                if (step < LANES) __builtin_prefetch(out + b * stride + step, 1, 3);
+            // The even rows, then the odd ones: memory is faster in eight streams than in one.
+            const float *fetched = upcoming + (step < halfway ? step * 4 * LINE : inputs + (step - halfway) * 4 * LINE);
+            const float *next = weight + MIN(step + 1, steps - 1) * TILE_DEPTH;
+            add_step(&weights[step % 2], splits + block * steps + step, steps, next, &weights[(step + 1) % 2], fetched,
+                     inputs, blocks);
+        }
+        const int adds = product->adds || first > 0;
+        UNROLLED for (int b = 0; b < blocks; b++) {
+            STORE_TILE(b, adds ? sums : out + b * stride);
+            for (int n = 0; adds && n < LANES; n++) out[b * stride + n] += sums[n];
+        }
     }
 }
 
-// LANES outputs of every block, while the strip `step` further on is fetched.
-INLINE void multiply_tiled_strip(const Product *product, const Split *splits, int64_t output, int step,
+// LANES outputs of every block, while the strip `direction` further on is fetched.
+INLINE void multiply_tiled_strip(const Product *product, const Split *splits, int64_t output, int direction,
                                  const int64_t inputs) {
-    const float *upcoming = product->weight + (output + step * LANES) * inputs;
+    const float *upcoming = product->weight + (output + direction * LANES) * inputs;
     for (int64_t block = 0; block < product->blocks; block += TILED_PANEL)
         UNROLLED for (int blocks = 1; blocks <= TILED_PANEL; blocks++)
             if (blocks == MIN(product->blocks - block, TILED_PANEL))

@@ -7,11 +7,11 @@
 #include "vectors.h"
 
 #define TILE_PRODUCTS 6
-#define TILE_DEPTH (2 * LANES)  // A tile is LANES vectors, with two bfloat16 in each lane.
 enum { HIGH, MIDDLE, LOW, PIECES };
 
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES), may_alias));
-// LANES rows or columns over TILE_DEPTH inputs. Inputs k and k + LANES share a lane.
+// LANES rows or columns over TILE_DEPTH inputs. Inputs k and k + LANES share a lane, which needs no shuffle. Any pairs
+// would do, since both factors have the same.
 typedef struct {
     Bits tiles[PIECES][LANES];
 } Split;

@@ -24,6 +24,7 @@
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define PARTS(whole, part) (((whole) + (part) - 1) / (part))
 #define LINE 16  // Floats in a line of the cache.
+#define TILE_DEPTH 32  // Inputs that one instruction of AMX sums. A tile is 16 vectors, with two bfloat16 in each lane.
 
 typedef float Float __attribute__((may_alias));
 typedef float Floats __attribute__((vector_size(4 * LANES), may_alias));
