@@ -11,7 +11,7 @@
 #ifdef __SSE4A__  // Only AMD has it. Its processors foresee the columns, and are slower when told.
 #define FEATURES_AHEAD 0
 #else
-#define FEATURES_AHEAD 8  // How early columns are fetched into the first cache.
+#define FEATURES_AHEAD 24  // How early columns are fetched into the first cache.
 #endif
 
 // Writes one block, from the first of `count` rows. Lanes beyond them are zeros.
