@@ -50,6 +50,11 @@ INLINE void add_product(void *out, const void *left, const int i_step, const int
         }
 }
 
+// For AMD's processors GCC leaves a memcpy of this size to the C library, which is slower.
+INLINE void copy_row(float *to, const float *from) {
+    UNROLLED for (int at = 0; at < WIDTH; at += LANES) VECTOR_AT(to + at) = in_register(VECTOR_AT(from + at));
+}
+
 INLINE int64_t place(const Block *block, int query) { return ((block->start + query) * HEADS + block->head) * WIDTH; }
 
 static void read_columns(const Block *block, const float *rows, Floats columns[WIDTH][BLOCK_VECTORS]) {
@@ -91,8 +96,8 @@ static int next_chunk(const Inputs *in, Block *block, Chunk *chunk) {
             if (in->subtree_end[k] > k) block->next_key = in->subtree_end[k];
             continue;
         }
-        memcpy(chunk->keys[count], in->key + at, sizeof chunk->keys[0]);
-        memcpy(chunk->values[count], in->value + at, sizeof chunk->values[0]);
+        copy_row(chunk->keys[count], in->key + at);
+        copy_row(chunk->values[count], in->value + at);
         chunk->tokens[count++] = k;
     }
     chunk->count = count, chunk->padded = (count + TILE - 1) / TILE * TILE;
@@ -145,8 +150,8 @@ static void backward(const Inputs *in, Block *block, const float *out, Floats so
     Chunk chunk;
     _Alignas(64) float query_rows[BLOCK][WIDTH], grad_rows[BLOCK][WIDTH];
     EACH(q, block->count) {
-        memcpy(query_rows[q], in->query + place(block, q), sizeof query_rows[0]);
-        memcpy(grad_rows[q], out_grad + place(block, q), sizeof grad_rows[0]);
+        copy_row(query_rows[q], in->query + place(block, q));
+        copy_row(grad_rows[q], out_grad + place(block, q));
     }
     Floats grads[WIDTH][BLOCK_VECTORS], columns[WIDTH][BLOCK_VECTORS], expected[BLOCK_VECTORS] = {0};
     read_columns(block, out_grad, grads);
