@@ -86,6 +86,14 @@ def test_large_products_in_every_layout_and_on_any_number_of_threads(vectors, mo
             assert_rounded(results[0], left.double() @ right.double().T)
 
 
+def test_a_large_product_of_several_blocks_in_every_direction(vectors, monkeypatch):
+    use_matmul_kernel(monkeypatch)
+    monkeypatch.delattr(torch, "mm")
+    torch.set_num_threads(2)
+    left, right = drawn(1541, 784), drawn(1568, 784)
+    assert_rounded(matmul(left, right), left.double() @ right.double().T)
+
+
 def test_large_products_that_do_not_fit_the_kernel_are_left_to_torch(monkeypatch):
     use_matmul_kernel(monkeypatch)
     rows, weight = drawn(20, 64), drawn(32, 64)

@@ -23,7 +23,7 @@ _FEWEST_WEIGHTS = 1 << 15
 
 @cache
 def is_blas_slow() -> bool:
-    """Whether this is MKL on an AMD processor with AVX-512, which it uses only on Intel's.
+    """Whether this is MKL on an AMD processor. It keeps AVX-512 and its best kernels for Intel's.
 
     By the processor's name and not by timing, so that a run rounds in the same way each time.
     """
@@ -33,7 +33,7 @@ def is_blas_slow() -> bool:
         return False
     facts = {name.strip(): value.strip() for name, _, value in (line.partition(":") for line in first.splitlines())}
     has_mkl: bool = torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]
-    return has_mkl and facts.get("vendor_id") == "AuthenticAMD" and "avx512f" in facts["flags"].split()
+    return has_mkl and facts.get("vendor_id") == "AuthenticAMD"
 
 
 def matmul(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
