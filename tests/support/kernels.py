@@ -18,9 +18,10 @@ WITHOUT_TILES = "gcc -mno-amx-bf16"
 
 
 def use_matmul_kernel(monkeypatch):
-    """On any processor, and for layers of any size."""
+    """On any processor, and for layers and batches of any size."""
     monkeypatch.setattr(matmul, "is_blas_slow", lambda: True)
     monkeypatch.setattr(matmul, "_FEWEST_WEIGHTS", 0)
+    monkeypatch.setattr(matmul, "_FEWEST_ROWS", 0)
     assert matmul._kernel()
 
 

@@ -19,6 +19,8 @@ from treadle.models.native.calls import MULTIPLE, address, agree, call, probes, 
 
 _FEWEST_WEIGHTS = 1 << 15
 """A smaller layer gains less than the Python around a kernel costs."""
+_FEWEST_ROWS = 0 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 64
+"""Of a layer's input. With AVX2 the kernel leads by too little to make up for copying the weight for fewer."""
 
 
 @cache
@@ -56,7 +58,8 @@ def _is_worth_it(weight: Any) -> bool:
 
 def _forward(layer: Any, input: Tensor) -> Tensor:
     is_watched = has_torch_function((input,))  # What records torch's calls would not see a kernel's.
-    if is_watched or not suits_kernels(input) or input.shape[-1] != layer.in_features:
+    fits = not is_watched and suits_kernels(input) and input.shape[-1] == layer.in_features
+    if not fits or input.numel() < _FEWEST_ROWS * layer.in_features:
         return nn.functional.linear(input, layer.weight, layer.bias)
     rows = input.reshape(-1, layer.in_features)
     output: Tensor = _Function.apply(rows, layer.weight)  # type: ignore[no-untyped-call]
@@ -102,7 +105,7 @@ def _run(kernel: Callable[..., int], left: Tensor, right: Tensor, out: Tensor | 
 @if_available
 def _kernel() -> Callable[..., int]:
     kernel = build("matmul", [c_void_p] * 3 + [c_int64] * 2)
-    rows, weight, grads = probes((21, 400), (64, 400), (21, 64))
+    rows, weight, grads = probes((21, 784), (64, 784), (21, 64))  # Deeper than one block.
     for left, right in ((rows, weight), (grads, weight.T), (grads.T, rows.T)):
         if not agree(_run(kernel, left, right), left @ right.T):
             raise Unavailable("the kernel for large matrix products disagrees with torch on a probe")

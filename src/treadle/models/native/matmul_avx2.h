@@ -7,7 +7,8 @@
 #define STRIP (STRIP_VECTORS * LANES)
 #define BLOCK_ROWS (64 * STRIP)  // Of either matrix.
 #define BLOCK_DEPTH 768
-#define TASK_PANELS 48
+#define TASK_PANELS 48  // At most.
+#define TASKS_PER_THREAD 4  // At least, if there are enough panels.
 
 typedef struct {
     Floats *values;  // [group][depth][vectors], where a group is a strip or a panel.
@@ -49,7 +50,8 @@ INLINE void multiply_tile(const Float *strip, const Floats *panel, int64_t depth
 
 // Every thread calls it. It ends in a barrier.
 static void multiply_blocks(const Block *left, const Block *right, float *out, int64_t rows, int64_t columns) {
-    const int64_t depth = left->depth, bands = PARTS(right->groups, TASK_PANELS);
+    const int64_t depth = left->depth, wanted = PARTS(TASKS_PER_THREAD * omp_get_num_threads(), left->groups);
+    const int64_t bands = MAX(PARTS(right->groups, TASK_PANELS), MIN(wanted, right->groups));
 #pragma omp for collapse(2) schedule(dynamic)
     for (int64_t band = 0; band < bands; band++)
         for (int64_t strip = 0; strip < left->groups; strip++)
