@@ -1,14 +1,16 @@
 // The team copies a block of each matrix once, to the cache that it shares, and then multiplies them in small tasks.
 // These processors' second cache is too small for a block of a thread's own, and their third keeps up with AVX2.
 #define TILE_ROWS 6
-#define PANEL_VECTORS 2
+#define TILE_VECTORS 2
 #define STRIP_VECTORS 3  // Whole tiles, and whole vectors.
-#define PANEL (PANEL_VECTORS * LANES)
+#define PANEL (TILE_VECTORS * LANES)
 #define STRIP (STRIP_VECTORS * LANES)
 #define BLOCK_ROWS (64 * STRIP)  // Of either matrix.
 #define BLOCK_DEPTH 768
 #define TASK_PANELS 48  // At most.
 #define TASKS_PER_THREAD 4  // At least, if there are enough panels.
+
+#include "matmul_tile.h"
 
 typedef struct {
     Floats *values;  // [group][depth][vectors], where a group is a strip or a panel.
@@ -28,26 +30,6 @@ INLINE void pack_block(const Matrix *matrix, const Block *block, const int vecto
     }
 }
 
-INLINE void multiply_tile(const Float *strip, const Floats *panel, int64_t depth, float *out, int64_t stride,
-                          int64_t rows, int adds) {
-    Floats sums[TILE_ROWS][PANEL_VECTORS];
-    UNROLLED for (int i = 0; i < TILE_ROWS; i++) {
-        UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) sums[i][v] = (Floats){0};
-        __builtin_prefetch(out + i * stride, 1, 3);
-    }
-    _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; k++)
-        UNROLLED for (int i = 0; i < TILE_ROWS; i++)
-            UNROLLED for (int v = 0; v < PANEL_VECTORS; v++)
-                sums[i][v] += strip[k * STRIP + i] * panel[k * PANEL_VECTORS + v];
-    UNROLLED for (int i = 0; i < TILE_ROWS; i++)
-        UNROLLED for (int v = 0; v < PANEL_VECTORS; v++)
-            if (i < rows) {
-                float *at = out + i * stride + v * LANES;
-                if (adds) sums[i][v] += VECTOR_AT(at);
-                VECTOR_AT(at) = sums[i][v];
-            }
-}
-
 // Every thread calls it. It ends in a barrier.
 static void multiply_blocks(const Block *left, const Block *right, float *out, int64_t rows, int64_t columns) {
     const int64_t depth = left->depth, wanted = PARTS(TASKS_PER_THREAD * omp_get_num_threads(), left->groups);
@@ -58,9 +40,9 @@ static void multiply_blocks(const Block *left, const Block *right, float *out, i
             for (int64_t panel = right->groups * band / bands; panel < right->groups * (band + 1) / bands; panel++)
                 for (int64_t i = 0, row = left->first_row + strip * STRIP; i < STRIP && row + i < rows; i += TILE_ROWS)
                     multiply_tile((Float *)left->values + strip * depth * STRIP + i,
-                                  right->values + panel * depth * PANEL_VECTORS, depth,
+                                  right->values + panel * depth * TILE_VECTORS, depth,
                                   out + (row + i) * columns + right->first_row + panel * PANEL, columns, rows - row - i,
-                                  left->start > 0);
+                                  PANEL, left->start > 0);
 }
 
 int matmul(const Matrix *left, const Matrix *right, float *out, int64_t depth, int64_t threads) {
@@ -78,7 +60,7 @@ int matmul(const Matrix *left, const Matrix *right, float *out, int64_t depth, i
             for (int64_t column = 0; column < right->rows; column += BLOCK_ROWS) {
                 const int64_t panels = MIN(right->rows - column, BLOCK_ROWS) / PANEL;
                 const Block rights = {packed + left_vectors, column, panels, start, part};
-                pack_block(right, &rights, PANEL_VECTORS);
+                pack_block(right, &rights, TILE_VECTORS);
 #pragma omp barrier
                 multiply_blocks(&lefts, &rights, out, left->rows, right->rows);
             }

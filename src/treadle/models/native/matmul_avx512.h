@@ -2,8 +2,11 @@
 #define TILE_ROWS (LANES / 2)
 #define TILE_VECTORS 3
 #define PANEL (TILE_VECTORS * LANES)
+#define STRIP LANES
 #define BLOCK_PANELS 8
 #define BLOCK_DEPTH 384
+
+#include "matmul_tile.h"
 
 // Fetches the lines `first` to `end` of those that `pack` will read, of which there is one for each depth.
 INLINE void fetch(const Matrix *matrix, int64_t row, int64_t start, int64_t first, int64_t end) {
@@ -11,27 +14,6 @@ INLINE void fetch(const Matrix *matrix, int64_t row, int64_t start, int64_t firs
     for (int64_t k = first; k < end; k++)
         __builtin_prefetch(matrix->depth_stride == 1 ? values + k % LANES * matrix->row_stride + k / LANES * LANES
                                                      : values + k * matrix->depth_stride, 0, 2);
-}
-
-static void multiply_tile(const Float *strip, const Floats *panel, int64_t depth, float *out, int64_t stride,
-                          int64_t rows, int64_t columns, int adds) {
-    Floats sums[TILE_ROWS][TILE_VECTORS];
-    UNROLLED for (int i = 0; i < TILE_ROWS; i++)
-        UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
-            sums[i][v] = (Floats){0};
-            __builtin_prefetch(out + i * stride + v * LANES, 1, 3);
-        }
-    _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; k++)
-        UNROLLED for (int i = 0; i < TILE_ROWS; i++)
-            UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
-                sums[i][v] += strip[k * LANES + i] * panel[k * TILE_VECTORS + v];
-    UNROLLED for (int i = 0; i < TILE_ROWS; i++)
-        UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
-            if (i < rows && v * LANES < columns) {
-                float *at = out + i * stride + v * LANES;
-                if (adds) sums[i][v] += VECTOR_AT(at);
-                VECTOR_AT(at) = sums[i][v];
-            }
 }
 
 static void multiply_block(const Matrix *left, const Matrix *right, float *out, int64_t first_row, int64_t end_row,
