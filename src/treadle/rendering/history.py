@@ -139,8 +139,11 @@ class ProgramHistory:
         has_rival = any(node.parent == parent for node in nodes[parent:-1])  # As after two equal requests.
         if has_rival or len(messages) <= count or messages[:count] != last.messages:
             return None
-        sent_back, *added = with_calls_as_written(self._trace, messages, count)
-        return self._trace.messages + added if same_message(last.reply.message, sent_back) else None
+        reply, (sent_back, *added) = last.reply.message, messages[count:]
+        is_intact = reply.get("tool_calls") == sent_back.get("tool_calls") and same_message(reply, sent_back)
+        if not is_intact or any(message.get("tool_calls") for message in added):  # This searches the whole trace.
+            sent_back, *added = with_calls_as_written(self._trace, messages, count)
+        return self._trace.messages + added if same_message(reply, sent_back) else None
 
 
 def same_message(stored: Message, given: Message) -> bool:

@@ -13,7 +13,6 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
 from itertools import pairwise
-from operator import itemgetter
 from typing import Any
 
 import msgspec
@@ -159,9 +158,9 @@ class Tokenizer:
         # Some tokenizers put a space before a text's first word, so the first piece is encoded in its context.
         for origin in (max(0, starts[0] - _CONTEXT_CHARACTERS), starts[0]):
             encoding = self._encode(text[origin:])
-            spans = encoding.offsets
-            cuts = [bisect_left(spans, start - origin, key=itemgetter(0)) for start in starts]
-            if all(origin + end <= starts[0] for _, end in spans[: cuts[0]]):
+            span_of, tokens = encoding.token_to_chars, range(len(encoding))  # Listing every span would take longer.
+            cuts = [bisect_left(tokens, (start - origin, 0), key=span_of) for start in starts]
+            if all(origin + span_of(token)[1] <= starts[0] for token in tokens[: cuts[0]]):
                 break
         ids = np.array(encoding.ids, np.int32)
         return [ids[start:end] for start, end in pairwise([*cuts, len(ids)])]

@@ -14,6 +14,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,8 +50,7 @@ def has_run_token() -> bool:
 def token_file() -> Path:
     """Returns the path of the user's own token, which may not exist yet."""
     # `Path.home` raises for a container's user who has none, and who needs none with TREADLE_TOKEN.
-    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")  # noqa: PTH111
-    return Path("/", state, "treadle", "token")
+    return _token_file_in(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))  # noqa: PTH111
 
 
 def user_token() -> str:
@@ -135,6 +135,11 @@ def _as_bytes(text: str | bytes) -> bytes:
     return text if isinstance(text, bytes) else text.encode(errors="surrogateescape")
 
 
+@lru_cache
+def _token_file_in(state: str) -> Path:
+    return Path("/", state, "treadle", "token")
+
+
 def _make_token(path: Path) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
@@ -148,7 +153,8 @@ def _read_token(path: Path) -> str:
     found = path.stat()
     if found.st_uid != os.geteuid() or found.st_mode & 0o077:
         raise UsageError(f"other users have access to {path}. Delete it, and a new token is made")
-    token = path.read_text(errors="replace").strip()
+    with path.open("rb", buffering=0) as file:
+        token = file.read().decode(errors="replace").strip()
     if not (token and token.isascii() and token.isprintable()):
         raise UsageError(f"{path} does not hold a token. Delete it, and a new one is made")
     return token
@@ -161,6 +167,7 @@ def _unusable_folder(error: OSError) -> UsageError:
     )
 
 
+@lru_cache
 def _loopback_ips(host: str) -> tuple[str, ...]:
     with suppress(ValueError):
         if (ip := ipaddress.ip_address(host)).is_loopback:
@@ -170,7 +177,12 @@ def _loopback_ips(host: str) -> tuple[str, ...]:
 
 def _lock_file(token: str | bytes, ip: str, port: int) -> Path:
     """Names a server's lock file. Each machine has its own folder, since a cluster's machines share their homes."""
-    return token_file().with_name("listeners") / socket.gethostname() / derive_token(token, f"listener {ip} {port}")
+    return _lock_file_beside(token_file(), socket.gethostname(), token, f"listener {ip} {port}")
+
+
+@lru_cache
+def _lock_file_beside(path: Path, machine: str, token: str | bytes, purpose: str) -> Path:
+    return path.with_name("listeners") / machine / derive_token(token, purpose)
 
 
 @contextmanager

@@ -2,11 +2,13 @@
 
 import json
 import logging
+import operator
 import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any, Generic, Literal, Protocol, TypeVar
+from itertools import chain
+from typing import Any, Generic, Literal, Protocol, TypeVar, cast
 
 import msgspec
 
@@ -85,18 +87,28 @@ class ApiAdapter(Protocol):
 
 
 class TurnReader(Generic[T]):
-    """Makes messages of a request's turns. Programs send all turns again, so only those that are new are read."""
+    """Checks that a request's turns are of `kind`, and makes messages of them.
 
-    def __init__(self, read: Callable[[T], Iterable[Message]]) -> None:
-        self._read = read
-        self._turns: list[T] = []
-        self._messages: list[Message] = []
+    Programs send all turns again. Those that `BodyDecoder` has reused are not read a second time.
+    """
 
-    def messages(self, turns: list[T]) -> list[Message]:
-        known = len(self._turns) if turns[: len(self._turns)] == self._turns else 0
-        added = [message for turn in turns[known:] for message in self._read(turn)]
-        self._turns, self._messages = turns, self._messages + added if known else added
-        return self._messages
+    def __init__(self, kind: Any, read: Callable[[T], Iterable[Message]]) -> None:
+        self._kind, self._read = kind, read
+        self._turns: list[Any] = []
+        self._messages: list[list[Message]] = []
+
+    def messages(self, turns: list[Any]) -> list[Message]:
+        known = [*map(operator.is_, turns, self._turns), False].index(False)
+        added = [self._checked(turn, at) for at, turn in enumerate(turns[known:], known)]
+        self._turns, self._messages = turns, self._messages[:known] + [list(self._read(turn)) for turn in added]
+        return list(chain.from_iterable(self._messages))
+
+    def _checked(self, turn: Any, at: int) -> T:
+        try:
+            return cast(T, msgspec.convert(turn, self._kind))
+        except msgspec.ValidationError as error:
+            cause, _, path = str(error).partition(" - at `$")
+            raise BadRequest(f"the request is not valid: {cause} - at `$.messages[{at}]{path or '`'}") from None
 
 
 def checked(value: Any, kind: type[T], where: str = "the request") -> T:

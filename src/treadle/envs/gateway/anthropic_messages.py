@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
@@ -119,7 +119,7 @@ class _OutputOptions(Struct):
 
 
 class _MessagesRequest(Struct):
-    messages: Annotated[list[_SystemTurn | _UserTurn | _AssistantTurn], Meta(min_length=1)]
+    messages: Annotated[list[Any], Meta(min_length=1)]
     max_tokens: TokenLimit | None = None
     system: str | list[TextPart] = ""
     tools: list[_AnthropicTool] = []
@@ -134,7 +134,7 @@ class AnthropicMessages(ApiAdapter):
     known = (*_MessagesRequest.__struct_fields__, *_LABELS)
 
     def __init__(self) -> None:
-        self._turns = TurnReader(_read_turn)
+        self._turns = TurnReader(_SystemTurn | _UserTurn | _AssistantTurn, _read_turn)
 
     def read(self, body: Json) -> GatewayRequest:
         request = self.read_prompt(body)
@@ -147,10 +147,10 @@ class AnthropicMessages(ApiAdapter):
     def read_prompt(self, body: Json) -> GatewayRequest:
         """Reads a request whose tokens are to be counted, which need not be one that can be answered."""
         given = checked(body, _MessagesRequest)
-        turns = [_SystemTurn(given.system), *given.messages] if given.system else given.messages
+        system = _read_turn(_SystemTurn(given.system)) if given.system else ()
         choice = given.tool_choice.type
         return GatewayRequest(
-            messages=self._turns.messages(turns),
+            messages=[*system, *self._turns.messages(given.messages)],
             tools=[FunctionSpec(tool.name, tool.description, tool.input_schema, tool.strict) for tool in given.tools],
             tool_choice="auto" if choice == "auto" else "none" if choice == "none" else "required",
             max_tokens=given.max_tokens,

@@ -1,7 +1,7 @@
 """OpenAI's Chat Completions API."""
 
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct, field
 
@@ -49,6 +49,7 @@ class _ResponseFormat(Struct):
 
 
 class _GatewayChatRequest(ChatRequest, kw_only=True):
+    messages: list[Any]
     tool_choice: ToolChoice = "auto"
     response_format: _ResponseFormat = field(default_factory=_ResponseFormat)
     n: int = 1
@@ -58,7 +59,7 @@ class ChatCompletions(ApiAdapter):
     known = (*_GatewayChatRequest.__struct_fields__, *LABELS)
 
     def __init__(self) -> None:
-        self._turns = TurnReader[ChatMessage](lambda given: [_read_message(given)])
+        self._turns = TurnReader[ChatMessage](ChatMessage, lambda given: [_read_message(given)])
 
     def read(self, body: Json) -> GatewayRequest:
         given = checked(body, _GatewayChatRequest)

@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import tempfile
+from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -13,10 +14,10 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from treadle.clients.openai_api import Json, model_list, openai_error
-from treadle.core.codec import from_outside_json
 from treadle.envs.conversation import Conversation
 from treadle.envs.gateway.adapter import ApiAdapter, EventStream, GatewayAnswer, answer, count_tokens
 from treadle.envs.gateway.anthropic_messages import AnthropicMessages, anthropic_error
+from treadle.envs.gateway.bodies import BodyDecoder
 from treadle.envs.gateway.chat_completions import ChatCompletions
 from treadle.envs.gateway.responses import Responses
 from treadle.envs.gateway.tool_server import answer_rpc, rpc_error
@@ -42,6 +43,9 @@ class Gateway:
         """What went wrong on this side, such as an endpoint that is down. The program cannot make up for it."""
         self._conversation = conversation
         self._history = ProgramHistory(conversation.trace)
+        self._decoders: dict[object, BodyDecoder] = defaultdict(
+            BodyDecoder
+        )  # By route, as tool calls come between turns.
 
     @asynccontextmanager
     async def listening(self) -> AsyncIterator[Path]:
@@ -105,8 +109,17 @@ class Gateway:
         self.failure = self.failure or error
         self.over.set()
 
+    async def _read_body(self, request: web.Request) -> Json:
+        """Decodes a body without its null parameters. Keys are redacted, since a program may quote its environment."""
+        try:
+            data = redact_json(await request.read()).replace(self.key.encode(), b"[key]")
+            body = self._decoders[request.match_info.route].decode(data)
+        except (ValueError, ConnectionError, web.RequestPayloadError) as error:
+            raise BadRequest(f"the request's body is not a JSON object: {error}") from None
+        return {name: value for name, value in body.items() if value is not None}
+
     async def _complete(self, adapter: ApiAdapter, request: web.Request) -> web.StreamResponse:
-        body, pending = await _read_body(request, self.key), GatewayAnswer(model=self._conversation.model)
+        body, pending = await self._read_body(request), GatewayAnswer(model=self._conversation.model)
         if not body.get("stream"):
             return _json(adapter.write(body, await self._answer(adapter, body, pending)))
         sampling = asyncio.create_task(self._answer(adapter, body, pending))
@@ -149,11 +162,11 @@ class Gateway:
         return response
 
     async def _count_input(self, adapter: Responses, request: web.Request) -> web.Response:
-        count = count_tokens(self._conversation, self._history, adapter.read(await _read_body(request, self.key)))
+        count = count_tokens(self._conversation, self._history, adapter.read(await self._read_body(request)))
         return _json({"object": "response.input_tokens", "input_tokens": count})
 
     async def _count_messages(self, adapter: AnthropicMessages, request: web.Request) -> web.Response:
-        asked = adapter.read_prompt(await _read_body(request, self.key))
+        asked = adapter.read_prompt(await self._read_body(request))
         return _json({"input_tokens": count_tokens(self._conversation, self._history, asked)})
 
     async def _list_models(self, _: web.Request) -> web.Response:
@@ -162,7 +175,7 @@ class Gateway:
     async def _serve_tools(self, request: web.Request) -> web.Response:
         if request.method != "POST":
             raise BadRequest("this MCP server takes only POST", status=405)
-        response = await answer_rpc(self._conversation, await _read_body(request, self.key))
+        response = await answer_rpc(self._conversation, await self._read_body(request))
         return web.Response(status=202) if response is None else _json(response)
 
 
@@ -182,15 +195,6 @@ def _write_error(request: web.Request, status: int, message: str, code: str | No
 async def _no_such_route(request: web.Request) -> web.Response:
     routes = "POST /v1/chat/completions, /v1/responses and /v1/messages"
     raise BadRequest(f"there is no {request.method} {request.path!r} here, only {routes}", status=404)
-
-
-async def _read_body(request: web.Request, key: str) -> Json:
-    """Decodes a JSON body without its null parameters. Keys are redacted, since a program may quote its environment."""
-    try:
-        body = from_outside_json(redact_json(await request.read()).replace(key.encode(), b"[key]"), Json)
-    except (ValueError, ConnectionError, web.RequestPayloadError) as error:
-        raise BadRequest(f"the request's body is not a JSON object: {error}") from None
-    return {name: value for name, value in body.items() if value is not None}
 
 
 def _json(body: Json, status: int = 200) -> web.Response:
