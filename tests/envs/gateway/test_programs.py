@@ -10,6 +10,7 @@ import pytest
 
 import treadle as td
 from tests.support.envs import Echo, in_order, request, roll_out_trace, runner_for
+from tests.support.runtimes import needs_bubblewrap
 from tests.support.scripted import error_response, scripted_server, tool_call
 from treadle.core.messages import text_of
 from treadle.core.model_errors import FatalModelError
@@ -182,6 +183,7 @@ async def test_a_script_can_be_the_command_itself(tmp_path, monkeypatch):
     assert (trace.error, trace.replies) == (None, ["0"])
 
 
+@needs_bubblewrap
 async def test_the_agents_sdk_is_told_to_upload_no_traces(tmp_path):
     code = ASK + "ask(os.environ['OPENAI_AGENTS_DISABLE_TRACING'])"
     harness = {"id": "program", "command": [sys.executable, "-c", code]}
