@@ -308,6 +308,14 @@ def test_environments_are_found_by_their_packages_names(convert, tmp_path):
     assert (other["name"], other["python"]) == ("other", sys.executable)
 
 
+def test_an_environment_that_is_in_none_of_the_folders(convert, tmp_path):
+    (tmp_path / "checkout").mkdir()
+    _, searched = convert(SOURCE, flags=("--environments", "checkout"))
+    _, unsearched = convert(SOURCE)
+    assert "No pyproject.toml under checkout has that name" in searched
+    assert "No pyproject.toml" not in unsearched
+
+
 def test_an_sft_config(convert):
     config, _ = convert("""
         model.lora.rank = 4

@@ -39,9 +39,12 @@ class Packages:
             return str(found[0]), None
         if self.python is None and "/" not in env_id:
             needs = "verifiers 0.4" if name in _TASKSETS_OF_VERIFIERS else "its package"
+            missed = ""
+            if self.folders and name not in _TASKSETS_OF_VERIFIERS:
+                missed = f"No pyproject.toml under {' or '.join(map(str, self.folders))} has that name. "
             settings.note(
-                f"{env_id} is a verifiers environment, and a real run needs {needs}. Convert with --environments DIR "
-                "or --python PATH, or write its path or hub id in place of the name."
+                f"{env_id} is a verifiers environment, and a real run needs {needs}. {missed}"
+                "Convert with --environments DIR or --python PATH, or write its path or hub id in place of the name."
             )
         return env_id, self.python
 
