@@ -85,6 +85,17 @@ async def test_retries_compaction_and_sub_agents_become_branches(roll_out_progra
     assert branches == ["hi B", "sub-task C", "hi A more D", "hi summary E"]
 
 
+async def test_calls_to_a_programs_own_tools_are_counted(roll_out_program):
+    replies = iter([tool_call("f", {}, "a"), tool_call("f", {}, "b"), "done"])
+
+    async def program(client):
+        for _ in range(3):
+            await client.post(CHAT, messages=HI, tools=[{"type": "function", "function": {"name": "f"}}])
+
+    [episode] = await roll_out_program(program, lambda messages: next(replies))
+    assert episode.traces[0].metrics == {"program_tool_calls": 2}
+
+
 async def test_a_reply_is_found_by_its_call_id_however_it_is_sent_back(roll_out_program):
     seen = []
 

@@ -149,6 +149,9 @@ async def answer(
     if reply is None:
         return None
     history.note_reply(sent, tools, reply)
+    if tools:
+        metrics, calls = conversation.trace.metrics, reply.message.get("tool_calls", ())
+        metrics["program_tool_calls"] = metrics.get("program_tool_calls", 0.0) + len(calls)
     # Programs compact their history by the usage, so an endpoint that reports none gets an estimate.
     usage = reply.usage or Usage(conversation.count_tokens(messages, tools), estimate_tokens([reply.message]))
     return _as_asked(reply, request, replace(pending, usage=usage))
