@@ -15,7 +15,7 @@ from treadle.core.experts import RoutedExperts
 from treadle.core.kept_ids import KeptIds
 from treadle.core.task import StoredTask, Task
 from treadle.system.errors import UsageError
-from treadle.system.limits import TOO_DEEP, check_nesting
+from treadle.system.limits import MAX_NESTING, TOO_DEEP, check_nesting
 
 Ints = np.ndarray[Any, np.dtype[np.int32]]
 Floats = np.ndarray[Any, np.dtype[np.float32]]
@@ -168,8 +168,10 @@ def from_stored_json(data: bytes, kind: type[T], newest_format: int, where: obje
 
 def from_outside_json(data: bytes | str, kind: type[T]) -> T:
     """Decodes JSON that a model or a program wrote, within the limit on nesting. Raises `ValueError`."""
-    value: Any = from_json(data, object)
-    check_nesting(value)
+    value: Any = from_json(data, cast(Any, Any))  # `object` would go through the hook.
+    brackets = data.count("{") + data.count("[") if isinstance(data, str) else data.count(b"{") + data.count(b"[")
+    if brackets > MAX_NESTING:
+        check_nesting(value)
     return msgspec.convert(value, kind)
 
 

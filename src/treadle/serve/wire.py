@@ -23,6 +23,8 @@ _MESSAGES_PER_TURN = 256
 _COPIED_BYTES = 1 << 16
 """A longer frame is handed on as a view."""
 _BYTES_PER_TURN = 1 << 22
+# pyzmq's multipart methods work these out as enums for each frame, which takes longer than sending it.
+_NO_WAIT, _NO_WAIT_AND_MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 WRONG_TOKEN = wrong_token_message("server")
 
 Method = Literal["health", "info", "run", "cancel"]
@@ -124,7 +126,9 @@ class Socket:
     def send(self, *frames: bytes) -> None:
         # ZMQ signals only changes of state, and a send can use up the signal of a message that has arrived.
         self._read_soon()
-        self.raw.send_multipart(frames, zmq.NOBLOCK)
+        for frame in frames[:-1]:
+            self.raw.send(frame, _NO_WAIT_AND_MORE)
+        self.raw.send(frames[-1], _NO_WAIT)
 
     def close(self, linger_ms: int = 0) -> None:
         if self._next_read:
@@ -141,9 +145,11 @@ class Socket:
         size = 0
         for _ in range(_MESSAGES_PER_TURN):
             try:
-                frames = self.raw.recv_multipart(zmq.NOBLOCK, copy=False)
+                frames = [self.raw.recv(_NO_WAIT, copy=False)]
             except zmq.Again:
                 return
+            while frames[-1].more:  # A message arrives whole.
+                frames.append(self.raw.recv(_NO_WAIT, copy=False))
             self._on_message([frame.buffer if len(frame) > _COPIED_BYTES else frame.bytes for frame in frames])
             if (size := size + len(frames[-1])) > _BYTES_PER_TURN:
                 break

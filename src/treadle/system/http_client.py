@@ -35,6 +35,8 @@ _SHORTEST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 5
 _FORGET_SECONDS = 60
 
+_NO_TIMEOUT = aiohttp.ClientTimeout()
+
 T = TypeVar("T")
 Around = Callable[[Awaitable[Any]], Awaitable[Any]] | None
 """Wraps the wait for each try's answer."""
@@ -71,9 +73,7 @@ def open_session(socket: str | None = None, **pool: Any) -> aiohttp.ClientSessio
     wall clock would count the time in other episodes' sync hooks.
     """
     connector = aiohttp.UnixConnector(socket, limit=0, **pool) if socket else aiohttp.TCPConnector(limit=0, **pool)
-    return aiohttp.ClientSession(
-        connector=connector, cookie_jar=aiohttp.DummyCookieJar(), timeout=aiohttp.ClientTimeout()
-    )
+    return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar(), timeout=_NO_TIMEOUT)
 
 
 @dataclass
@@ -105,8 +105,7 @@ class HttpClient:
         failures = rate_limits = 0
         first_limited = 0.0
         while True:
-            with queueing(is_bounded=True):
-                await self._throttle.acquire(first=bool(failures or rate_limits))
+            await self._throttle.acquire(first=bool(failures or rate_limits))
             try:
                 sending = self._send(url, body)
                 result = read(*await within(self.timeout, around(sending) if around else sending, late))
@@ -156,7 +155,7 @@ class HttpClient:
                 url,
                 data=body,
                 headers=self.headers,
-                timeout=aiohttp.ClientTimeout(),  # A user's own session may have one.
+                timeout=_NO_TIMEOUT,  # A user's own session may have one.
                 proxy=self.proxy,
                 allow_redirects=False,  # A redirect would send the prompt somewhere that the user did not name.
                 middlewares=(present_token,) if self.presents_token else (),
@@ -194,7 +193,10 @@ class Throttle:
         self._pause: asyncio.TimerHandle | None = None
 
     async def acquire(self, *, first: bool = False) -> None:
-        """Waits for a turn, in order of arrival or ahead of the others. `release` must follow."""
+        """Waits for a turn, in order of arrival or ahead of the others. `release` must follow.
+
+        The wait counts toward none of the caller's deadlines.
+        """
         if not self._waiting and self._has_room():
             self._in_flight += 1
             return
@@ -202,7 +204,8 @@ class Throttle:
         (self._waiting.appendleft if first else self._waiting.append)(turn)
         self._admit()
         try:
-            await turn
+            with queueing(is_bounded=True):
+                await turn
         except asyncio.CancelledError:
             if not turn.cancelled():  # It was given its turn just before.
                 self.release()

@@ -5,6 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 from urllib.parse import unquote
 
@@ -81,7 +82,7 @@ def redact_data(text: str) -> str:
 def redact_json(data: bytes) -> bytes:
     """Redacts encoded JSON, and warns as `redact_data` does."""
     for secret in _longest_first():
-        for spelt in {json.dumps(secret, ensure_ascii=only)[1:-1].encode(errors="replace") for only in (True, False)}:
+        for spelt in _json_spellings(secret):
             if spelt in data:
                 data = data.replace(spelt, b"[key]")
                 _warn_once(_variable_of[secret])
@@ -182,6 +183,11 @@ def _texts(value: Any, at: tuple[str | int, ...]) -> Iterator[tuple[tuple[str | 
     elif isinstance(value, list | tuple):
         for position, entry in enumerate(value):
             yield from _texts(entry, (*at, position))
+
+
+@cache
+def _json_spellings(secret: str) -> frozenset[bytes]:
+    return frozenset(json.dumps(secret, ensure_ascii=only)[1:-1].encode(errors="replace") for only in (True, False))
 
 
 def _longest_first() -> list[str]:

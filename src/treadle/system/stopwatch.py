@@ -70,27 +70,33 @@ async def within(
     """Awaits `work`, and raises `error()` once the stopwatch (by default a new one) shows `seconds`."""
     if seconds is None:
         return await work
-    loop, clock = asyncio.get_running_loop(), stopwatch or Stopwatch()
-    timer: asyncio.TimerHandle
-
-    def expire() -> None:
-        nonlocal timer
-        if (left := seconds - clock.seconds) > 0:
-            timer = loop.call_later(max(left, _SHORTEST_TIMER_SECONDS), expire)
-        else:
-            timeout.reschedule(loop.time())
-
-    timer = loop.call_later(seconds - clock.seconds, expire)
+    clock, timeout = stopwatch or Stopwatch(), asyncio.timeout(None)
+    alarm = _Alarm(seconds, clock, timeout)
     try:
         with clock:
-            async with asyncio.timeout(None) as timeout:
+            async with timeout:
                 return await work
     except TimeoutError:
         if timeout.expired():
             raise error() from None
         raise
     finally:
-        timer.cancel()
+        alarm.timer.cancel()
+
+
+class _Alarm:
+    """Expires `timeout` once `clock` shows `seconds`. A closure would be a cycle, and keep the task's result alive."""
+
+    def __init__(self, seconds: float, clock: Stopwatch, timeout: asyncio.Timeout) -> None:
+        self._seconds, self._clock, self._timeout = seconds, clock, timeout
+        self._loop = asyncio.get_running_loop()
+        self.timer = self._loop.call_later(seconds - clock.seconds, self._ring)
+
+    def _ring(self) -> None:
+        if (left := self._seconds - self._clock.seconds) > 0:
+            self.timer = self._loop.call_later(max(left, _SHORTEST_TIMER_SECONDS), self._ring)
+        else:
+            self._timeout.reschedule(self._loop.time())
 
 
 def begin_blocking() -> None:

@@ -165,11 +165,13 @@ class EnvRunner:
             attempt = Attempt(self._hooks, models, self._config.max_concurrent_agents, seed)
             episode = Episode(env=self.info.name, task_idx=request.task_idx, slot=slot, retries=retries)
             await self._attempt(episode, attempt)
+            scored = [run.trace for run in attempt.runs if run.scored]
+            attempt.runs.clear()  # They refer back to it, and the cycle would keep their traces in memory.
             make_storable(episode)
             failure = episode.failure
             may_retry = failure is not None and retries < policy.max_retries and policy.covers(failure.type)
             if not may_retry or is_scorable(episode, self._config.error_rewards):
-                return episode, [run.trace for run in attempt.runs if run.scored]
+                return episode, scored
             logger.info("Retrying task %d of %s after %r", episode.task_idx, episode.env, str(failure))
             retries += 1
 

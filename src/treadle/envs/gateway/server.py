@@ -3,11 +3,13 @@
 import asyncio
 import secrets
 import tempfile
+import weakref
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 from aiohttp import web
@@ -31,6 +33,8 @@ KEEP_ALIVE_SECONDS = 10.0
 """The longest that a stream stays silent while its reply is sampled."""
 _FAILED = "this episode has failed"  # The cause goes on the trace, and not to the program: it may quote the endpoint.
 
+T = TypeVar("T")
+
 
 class Gateway:
     """Serves a conversation's model in OpenAI's and Anthropic's APIs, and its tools over MCP."""
@@ -53,15 +57,15 @@ class Gateway:
 
         A request whose client has gone is cancelled, so that a reply that nobody read is not trained on.
         """
-        responses, messages = Responses(), AnthropicMessages()
+        chat, responses, messages = ChatCompletions(), Responses(), AnthropicMessages()
         routes = [
-            web.post("/v1/chat/completions", partial(self._complete, ChatCompletions())),
-            web.post("/v1/responses", partial(self._complete, responses)),
-            web.post("/v1/responses/input_tokens", partial(self._count_input, responses)),
-            web.post("/v1/messages", partial(self._complete, messages)),
-            web.post("/v1/messages/count_tokens", partial(self._count_messages, messages)),
-            web.get("/v1/models", self._list_models),
-            web.route("*", "/mcp/{key}", self._serve_tools),
+            web.post("/v1/chat/completions", _weakly(Gateway._complete, self, chat)),
+            web.post("/v1/responses", _weakly(Gateway._complete, self, responses)),
+            web.post("/v1/responses/input_tokens", _weakly(Gateway._count_input, self, responses)),
+            web.post("/v1/messages", _weakly(Gateway._complete, self, messages)),
+            web.post("/v1/messages/count_tokens", _weakly(Gateway._count_messages, self, messages)),
+            web.get("/v1/models", _weakly(Gateway._list_models, self)),
+            web.route("*", "/mcp/{key}", _weakly(Gateway._serve_tools, self)),
             web.route("*", "/v1/messages{rest:.*}", _no_such_route),
             web.route("*", "/{rest:.*}", _no_such_route),
         ]
@@ -72,10 +76,10 @@ class Gateway:
                 routes,
                 socket_path,
                 token=self.key,
-                also_admits=self._has_key_elsewhere,
+                also_admits=_weakly(Gateway._has_key_elsewhere, self),
                 unauthorized="that is not this episode's key, which is in OPENAI_API_KEY",
                 write_error=_write_error,
-                middlewares=[self._record_failure],
+                middlewares=[web.middleware(_weakly(Gateway._record_failure, self))],
             ):
                 yield socket_path
 
@@ -95,7 +99,6 @@ class Gateway:
         given = (request.headers.get("x-api-key", ""), request.match_info.get("key", ""))
         return any(is_token(key, self.key) for key in given)
 
-    @web.middleware
     async def _record_failure(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             return await handler(request)
@@ -177,6 +180,11 @@ class Gateway:
             raise BadRequest("this MCP server takes only POST", status=405)
         response = await answer_rpc(self._conversation, await self._read_body(request))
         return web.Response(status=202) if response is None else _json(response)
+
+
+def _weakly(method: Callable[..., T], *arguments: object) -> Callable[..., T]:
+    """Binds arguments without keeping them alive. aiohttp caches the last 1,024 handlers, long after their episodes."""
+    return partial(method, *map(weakref.proxy, arguments))
 
 
 async def _is_done_soon(sampling: asyncio.Task[GatewayAnswer]) -> bool:

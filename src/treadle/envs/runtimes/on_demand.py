@@ -4,8 +4,10 @@ import asyncio
 import errno
 import os
 import tempfile
+import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -59,10 +61,13 @@ class LazyRuntime(Runtime):
         self._is_stopped = False
         self._proxy: HostProxy | None = None
         self._proxy_variables: dict[str, str] = {}
-        self.shell = Shell(self)
-        """The shell of the `bash` harness, which starts at its first command."""
         self.failure: RuntimeFailure | None = None
         """The real runtime's first failure."""
+
+    @cached_property
+    def shell(self) -> Shell:
+        """The shell of the `bash` harness, which starts at its first command."""
+        return Shell(weakref.proxy(self))  # A cycle would keep the trace in memory.
 
     @property
     def is_damaged(self) -> bool:
@@ -97,8 +102,7 @@ class LazyRuntime(Runtime):
             try:
                 return await running
             except asyncio.CancelledError:
-                caller = asyncio.current_task()
-                if self._is_stopped or (caller and caller.cancelling()):
+                if self._is_stopped or _is_caller_cancelled():
                     raise
                 return Completed(KILLED, "", "[killed: the runtime's processes were ended]\n")
 
@@ -179,10 +183,12 @@ class LazyRuntime(Runtime):
 
     async def stop(self) -> None:
         self._is_stopped = True
+        if self._starting is None:
+            return
         async with AsyncExitStack() as stack:
             stack.push_async_callback(self._stop_proxy)
             stack.push_async_callback(self._stop_runtime)
-            await _cancel_all([*filter(None, [self._starting]), *self._commands])
+            await _cancel_all([self._starting, *self._commands])
 
     async def _stop_runtime(self) -> None:
         runtime, self._runtime = self._runtime, None
@@ -254,6 +260,11 @@ class LazyRuntime(Runtime):
                 )
             self.failure = self.failure or failure
             raise failure from error
+
+
+def _is_caller_cancelled() -> bool:
+    caller = asyncio.current_task()  # In the frame that raises, this would be a cycle that keeps the trace in memory.
+    return bool(caller and caller.cancelling())
 
 
 async def _cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
