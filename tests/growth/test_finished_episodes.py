@@ -4,12 +4,14 @@ import asyncio
 import gc
 import sys
 import weakref
+from contextlib import suppress
 
 import pytest
 
 import treadle as td
 from tests.support.envs import in_order, request, runner_for
 from tests.support.scripted import tool_call
+from treadle.envs.runtimes.local import Subprocess
 
 ASK = """
 import os, urllib.request
@@ -21,30 +23,57 @@ PROGRAM = {"id": "program", "command": [sys.executable, "-c", ASK]}
 BASH_CALL = tool_call("bash", {"command": "true"})
 
 
+class Watched(td.Taskset):
+    """Its `tasks` are weak references to the task of each trace. A trace itself takes none."""
+
+    def load(self):
+        return [td.Task(prompt="hi")]
+
+    def setup(self, trace):
+        self.tasks.append(weakref.ref(trace.task))
+        return {}
+
+
 @pytest.fixture
-def no_garbage_collection():
+def tasks(monkeypatch):
+    monkeypatch.setattr(Watched, "tasks", [], raising=False)
     gc.disable()
-    yield
+    yield Watched.tasks
     gc.enable()
 
 
-@pytest.mark.usefixtures("no_garbage_collection")
+@pytest.mark.parametrize("keeps_processes", [False, True], ids=["sandbox", "container"])
 @pytest.mark.parametrize(
     ("harness", "replies"),
     [({"id": "chat"}, ["done"]), ({"id": "bash"}, [BASH_CALL, "done"]), (PROGRAM, ["done"])],
     ids=["chat", "bash", "program"],
 )
-async def test_a_finished_episode_is_freed_at_once(harness, replies):
-    class One(td.Taskset):
-        def load(self):
-            return [td.Task(prompt="hi")]
-
+async def test_a_finished_episode_is_freed_at_once(tasks, monkeypatch, harness, replies, keeps_processes):
+    monkeypatch.setattr(Subprocess, "keeps_processes", keeps_processes)
     agent = {"harness": harness, "runtime": {"type": "subprocess"}}
-    async with runner_for(One, in_order(*replies), agent=agent) as runner:
+    async with runner_for(Watched, in_order(*replies), agent=agent) as runner:
         [episode] = await runner.run(request())
         assert (episode.failure, episode.traces[0].num_turns) == (None, len(replies))
-        task = weakref.ref(episode.traces[0].task)  # A trace takes no weak reference.
         del episode
         await asyncio.sleep(0.05)
 
-        assert task() is None
+        assert [task() for task in tasks] == [None]
+
+
+async def test_a_cancelled_episode_is_freed_at_once(tasks):
+    asked = asyncio.Event()
+
+    async def model(messages):
+        asked.set()
+        await asyncio.sleep(60)
+
+    async with runner_for(Watched, model) as runner:
+        running = asyncio.create_task(runner.run(request()))
+        await asyncio.wait_for(asked.wait(), 60)
+        running.cancel()
+        with suppress(asyncio.CancelledError):
+            await running
+        del running
+        await asyncio.sleep(0.05)
+
+        assert [task() for task in tasks] == [None]

@@ -52,3 +52,19 @@ async def test_a_malformed_call_or_a_wrong_key_is_refused(roll_out_program):
         assert (await client.send("/mcp/wrong", call, headers={}))[0] == 401
 
     await roll_out_program(program, taskset=Counting)
+
+
+async def test_a_tool_that_changes_its_argument_gets_a_fresh_one_from_an_equal_call(roll_out_program):
+    class Board(Echo):
+        @td.tool
+        def play(self, board: list) -> int:
+            board[0][0] += 1
+            return board[0][0]
+
+    async def program(client):
+        call = {"jsonrpc": "2.0", "method": "tools/call", "params": {"name": "play", "arguments": {"board": [[0]]}}}
+        for number in range(2):
+            answer = await client.post(f"/mcp/{client.gateway.key}", id=number, **call)
+            assert answer["result"]["content"][0]["text"] == "1"
+
+    await roll_out_program(program, taskset=Board)

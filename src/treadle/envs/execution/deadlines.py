@@ -97,7 +97,7 @@ class Deadlines:
             try:
                 resume = partial(steps.send, (yield waiting_for))
             except BaseException as error:
-                resume = partial(steps.throw, error)
+                resume = partial(_throw, steps, [error])
 
     @asynccontextmanager
     async def around(self, name: str, function: Callable[..., Any], /, **arguments: Any) -> AsyncIterator[Any]:
@@ -128,6 +128,11 @@ class Deadlines:
 
     def _missed(self, name: str) -> HookTimeout:
         return HookTimeout(name, self._seconds, self._flag)
+
+
+def _throw(steps: Any, errors: list[BaseException]) -> Any:
+    """Throws an error into `steps`, and lets go of it. A frame of its own traceback that held it would be a cycle."""
+    return steps.throw(errors.pop())
 
 
 @contextmanager

@@ -164,9 +164,11 @@ class EnvRunner:
             seed = None if request.seed is None else derive_seed(request.seed, slot, request.task_idx, retries)
             attempt = Attempt(self._hooks, models, self._config.max_concurrent_agents, seed)
             episode = Episode(env=self.info.name, task_idx=request.task_idx, slot=slot, retries=retries)
-            await self._attempt(episode, attempt)
-            scored = [run.trace for run in attempt.runs if run.scored]
-            attempt.runs.clear()  # They refer back to it, and the cycle would keep their traces in memory.
+            try:
+                await self._attempt(episode, attempt)
+                scored = [run.trace for run in attempt.runs if run.scored]
+            finally:
+                attempt.runs.clear()  # They refer back to it, and the cycle would keep their traces in memory.
             make_storable(episode)
             failure = episode.failure
             may_retry = failure is not None and retries < policy.max_retries and policy.covers(failure.type)

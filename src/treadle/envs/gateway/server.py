@@ -4,7 +4,6 @@ import asyncio
 import secrets
 import tempfile
 import weakref
-from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -47,9 +46,7 @@ class Gateway:
         """What went wrong on this side, such as an endpoint that is down. The program cannot make up for it."""
         self._conversation = conversation
         self._history = ProgramHistory(conversation.trace)
-        self._decoders: dict[object, BodyDecoder] = defaultdict(
-            BodyDecoder
-        )  # By route, as tool calls come between turns.
+        self._decoder = BodyDecoder()
 
     @asynccontextmanager
     async def listening(self) -> AsyncIterator[Path]:
@@ -112,11 +109,11 @@ class Gateway:
         self.failure = self.failure or error
         self.over.set()
 
-    async def _read_body(self, request: web.Request) -> Json:
+    async def _read_body(self, request: web.Request, decoder: BodyDecoder | None = None) -> Json:
         """Decodes a body without its null parameters. Keys are redacted, since a program may quote its environment."""
         try:
             data = redact_json(await request.read()).replace(self.key.encode(), b"[key]")
-            body = self._decoders[request.match_info.route].decode(data)
+            body = (decoder or self._decoder).decode(data)
         except (ValueError, ConnectionError, web.RequestPayloadError) as error:
             raise BadRequest(f"the request's body is not a JSON object: {error}") from None
         return {name: value for name, value in body.items() if value is not None}
@@ -178,7 +175,8 @@ class Gateway:
     async def _serve_tools(self, request: web.Request) -> web.Response:
         if request.method != "POST":
             raise BadRequest("this MCP server takes only POST", status=405)
-        response = await answer_rpc(self._conversation, await self._read_body(request))
+        body = await self._read_body(request, BodyDecoder())  # Nothing is reused, as a tool may change its arguments.
+        response = await answer_rpc(self._conversation, body)
         return web.Response(status=202) if response is None else _json(response)
 
 

@@ -81,6 +81,8 @@ class Worker:
         if self._is_stopping:
             return  # The server reruns the jobs that a worker leaves unanswered.
         if task.cancelled():
+            with suppress(asyncio.CancelledError):
+                task.result()  # Until it is read, the task keeps the error, whose frames keep the task and the traces.
             self._pipe.send(Done(job, error=Failure("RunError", "the episode was cancelled in its worker")))
         elif error := task.exception():
             self._pipe.send(Done(job, error=_explain(error)))

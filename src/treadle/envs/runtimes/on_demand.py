@@ -189,6 +189,7 @@ class LazyRuntime(Runtime):
             stack.push_async_callback(self._stop_proxy)
             stack.push_async_callback(self._stop_runtime)
             await _cancel_all([self._starting, *self._commands])
+            await self.shell.close()
 
     async def _stop_runtime(self) -> None:
         runtime, self._runtime = self._runtime, None
