@@ -60,15 +60,16 @@ async def test_a_finished_episode_is_freed_at_once(tasks, monkeypatch, harness, 
         assert [task() for task in tasks] == [None]
 
 
-async def test_a_cancelled_episode_is_freed_at_once(tasks):
-    asked = asyncio.Event()
+@pytest.mark.parametrize("slots", [[0], [0, 1]], ids=["alone", "in a group"])
+async def test_a_cancelled_episode_is_freed_at_once(tasks, slots):
+    asked = asyncio.Barrier(len(slots) + 1)
 
     async def model(messages):
-        asked.set()
+        await asked.wait()
         await asyncio.sleep(60)
 
     async with runner_for(Watched, model) as runner:
-        running = asyncio.create_task(runner.run(request()))
+        running = asyncio.create_task(runner.run(request(slots=slots)))
         await asyncio.wait_for(asked.wait(), 60)
         running.cancel()
         with suppress(asyncio.CancelledError):
@@ -76,4 +77,4 @@ async def test_a_cancelled_episode_is_freed_at_once(tasks):
         del running
         await asyncio.sleep(0.05)
 
-        assert [task() for task in tasks] == [None]
+        assert [task() for task in tasks] == [None] * len(slots)

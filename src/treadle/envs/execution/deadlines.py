@@ -42,6 +42,13 @@ class HookTimeout(TreadleError):
         self.seconds = seconds
 
 
+def forget_cancellation(task: asyncio.Task[Any]) -> None:
+    """Makes a cancelled task drop its error, whose frames would keep the task and its traces in memory."""
+    if task.cancelled():
+        with suppress(asyncio.CancelledError):
+            task.result()
+
+
 class Deadlines:
     """Gives each call `seconds`, which the user sets with `flag`. `watch` keeps an outside supervisor informed."""
 

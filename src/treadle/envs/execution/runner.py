@@ -22,7 +22,7 @@ from treadle.envs.env import Env
 from treadle.envs.error_rewards import is_scorable, score_error
 from treadle.envs.execution.agent_models import EnvModels, connect_models
 from treadle.envs.execution.agent_run import Attempt
-from treadle.envs.execution.deadlines import Deadlines, Watch, Watchdog, as_usage_error
+from treadle.envs.execution.deadlines import Deadlines, Watch, Watchdog, as_usage_error, forget_cancellation
 from treadle.envs.execution.hook_set import HookSet
 from treadle.envs.execution.storable import make_storable, unstorable
 from treadle.envs.execution.tasks import open_tasks
@@ -150,11 +150,15 @@ class EnvRunner:
     async def _roll_out_group(self, request: RunRequest, models: EnvModels) -> list[_Rollout]:
         if len(request.slots) == 1:
             return [await self._roll_out(request, request.slots[0], models)]
+        running = []
         try:
             async with asyncio.TaskGroup() as group:
                 running = [group.create_task(self._roll_out(request, slot, models)) for slot in request.slots]
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
+        finally:
+            for task in running:
+                forget_cancellation(task)
         return [task.result() for task in running]
 
     async def _roll_out(self, request: RunRequest, slot: int, models: EnvModels) -> _Rollout:

@@ -18,7 +18,7 @@ from treadle.core.replies import encodable
 from treadle.core.trace import Failure
 from treadle.envs.config import type_env
 from treadle.envs.error_rewards import score_error
-from treadle.envs.execution.deadlines import HookTimeout
+from treadle.envs.execution.deadlines import HookTimeout, forget_cancellation
 from treadle.envs.execution.function_models import import_function
 from treadle.envs.execution.runner import EnvRunner
 from treadle.envs.hosting.pipe import Cancel, Done, LoadEnv, LoadFailed, Log, Pipe, Ready, Start
@@ -81,8 +81,7 @@ class Worker:
         if self._is_stopping:
             return  # The server reruns the jobs that a worker leaves unanswered.
         if task.cancelled():
-            with suppress(asyncio.CancelledError):
-                task.result()  # Until it is read, the task keeps the error, whose frames keep the task and the traces.
+            forget_cancellation(task)
             self._pipe.send(Done(job, error=Failure("RunError", "the episode was cancelled in its worker")))
         elif error := task.exception():
             self._pipe.send(Done(job, error=_explain(error)))
