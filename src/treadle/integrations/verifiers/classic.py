@@ -51,6 +51,7 @@ class ClassicEnv(Env):
                 # By then the rest of its group has finished, or never will.
                 keep_seconds=timeout.episode and timeout.episode * attempts + timeout.hook,
             )
+        trace.metrics.pop("program_tool_calls", None)  # The metrics are those of verifiers, which counts calls itself.
         if gateway.failure:
             raise gateway.failure
         if "error" in outcome:
